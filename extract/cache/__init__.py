@@ -1,0 +1,1 @@
+"""The cache format, its writer and its reader."""

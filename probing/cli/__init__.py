@@ -1,0 +1,1 @@
+"""The `lodo` command: a thin skin over the Python API."""

@@ -1,0 +1,81 @@
+"""The `lodo` command: its table of subcommands, and how errors end it."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, Parameter
+
+from extract.errors import InputError
+
+# Each command is imported when it runs, which keeps `lodo --help` instant.
+COMMANDS = {
+    "Main job": {
+        "run": ("run:run", "Do the whole job from one YAML file, or on the bundled sample."),
+        "data": ("data:data", "Show what is read from files or hub datasets."),
+        "extract": ("extract:extract", "Run prompts through a model into a cache."),
+        "evaluate": ("evaluate:evaluate", "Cross-validation beside leave-one-dataset-out."),
+        "shortcuts": ("shortcuts:shortcuts", "Find the features that depend on one dataset."),
+    },
+    "Detectors": {
+        "train": ("detector:train", "Train a detector on a cache."),
+        "score": ("detector:score", "Score prompts with a detector."),
+        "explain": ("explain:explain", "Attribute a prompt's score to SAE features."),
+        "serve": ("serve:serve", "Serve a detector as a page and a JSON endpoint."),
+    },
+    "Features and caches": {
+        "fetch": ("fetch:fetch", "Download and pin what a run needs, for a node with no network."),
+        "cache": ("cache:app", "Show, export or verify a cache."),
+        "sae": ("sae:app", "Train an SAE on a cache, or add an SAE's features to it."),
+        "learn-vectors": ("vectors:learn_vectors", "Learn vectors for Active Attention Probing."),
+    },
+    "Studies": {
+        "sweep": ("sweep:sweep", "Choose layer, read and C by nested selection."),
+        "compare": ("compare:compare", "Compare detectors or caches on the prompts they share."),
+        "shift": ("shift:shift", "Ranking and calibration of a frozen detector on new datasets."),
+        "identity": ("identity:identity", "How well features identify the dataset."),
+        "mitigations": ("mitigations:mitigations", "Compare remedies for dataset shortcuts."),
+        "check": ("check:check", "Find duplicates, conflicting labels and confounds in data."),
+        "encodings": ("encodings:encodings", "Check that a probe detects intent and not encoding."),
+    },
+    "Outcomes": {
+        "replies": ("replies:app", "Sample, import and judge replies."),
+        "audit": ("audit:audit", "Check a score against the attacks that worked."),
+    },
+}
+
+
+def build_app() -> App:
+    """The command and its subcommands."""
+    app = App(
+        name="lodo",
+        help="Probe a model's activations, and measure the probe on datasets it has never seen.",
+        default_parameter=Parameter(negative_iterable=()),
+        result_action="return_value",
+    )
+    for group, commands in COMMANDS.items():
+        for name, (target, summary) in commands.items():
+            app.command(f"probing.cli.{target}", name=name, help=summary, group=group)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run `lodo`. Bad input ends in one message and a non-zero exit."""
+    for package in ("extract", "probing"):
+        logger = logging.getLogger(package)
+        logger.handlers = [_PlainLines()]
+        logger.setLevel(logging.INFO)
+    try:
+        build_app()(arguments)
+    except (InputError, OSError) as error:
+        logging.getLogger("probing").error("Error: %s", error)
+        raise SystemExit(1) from None
+
+
+class _PlainLines(logging.Handler):
+    """Messages quote users' text, so they reach standard error with control characters spelt out."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from probing.results import printable
+
+        print(printable(record.getMessage()), file=sys.stderr, flush=True)

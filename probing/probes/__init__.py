@@ -1,0 +1,1 @@
+"""Estimators, and the solver that fits many folds at once."""

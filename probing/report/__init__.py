@@ -1,0 +1,1 @@
+"""Figures and pages. No statistic is computed here."""

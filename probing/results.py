@@ -1,0 +1,103 @@
+"""What every analysis returns: sentences and tables that show in a terminal, in Jupyter and as JSON."""
+
+import html
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from rich import box
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+SHOWN_ROWS = 60
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class Result(ABC):
+    """The outcome of an analysis."""
+
+    @abstractmethod
+    def summary(self) -> list[str]:
+        """The answer in plain sentences."""
+
+    @abstractmethod
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """The figures by title. An index carries no information."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as JSON values."""
+        tables = {re.sub(r"\W+", "_", title.lower()).strip("_"): table for title, table in self.tables().items()}
+        return json_ready({"summary": self.summary(), **tables})
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
+        for title, frame in self.tables().items():
+            yield _terminal_table(title, frame)
+        for sentence in self.summary():
+            yield Text(printable(sentence))
+
+    def __repr__(self) -> str:
+        console = Console(width=160, color_system=None, force_jupyter=False)
+        with console.capture() as captured:
+            console.print(self)
+        return captured.get()
+
+    def _repr_html_(self) -> str:
+        sentences = [f"<p>{html.escape(sentence)}</p>" for sentence in self.summary()]
+        tables = [
+            f"<h4>{html.escape(title)}</h4>{frame.head(SHOWN_ROWS).map(cell_text).to_html(index=False)}"
+            for title, frame in self.tables().items()
+        ]
+        return "".join(sentences + tables)
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelt out, so that it cannot drive a terminal."""
+    return _TERMINAL_CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def cell_text(value: object) -> str:
+    """A table cell as people read it."""
+    if pd.api.types.is_scalar(value) and pd.isna(value):
+        return "-"
+    if isinstance(value, float | np.floating):
+        return f"{value:.2g}" if 0 < abs(value) < 1e-3 else f"{value:.3f}"
+    return str(value)
+
+
+def json_ready(value: Any) -> Any:
+    """The value in JSON's own types. A table becomes a list of records, and an undefined figure null."""
+    if isinstance(value, Result):
+        return value.to_dict()
+    if isinstance(value, pd.DataFrame):
+        return json_ready(value.to_dict("records"))
+    if isinstance(value, Mapping):
+        return {str(key): json_ready(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | np.ndarray | pd.Series):
+        return [json_ready(item) for item in value]
+    if isinstance(value, np.generic):
+        return json_ready(value.item())
+    if value is None or value is pd.NA or (isinstance(value, float) and not math.isfinite(value)):
+        return None
+    return value if isinstance(value, str | int | float) else str(value)
+
+
+def _terminal_table(title: str, frame: pd.DataFrame) -> Table:
+    columns = [
+        Column(
+            Text(printable(str(name).replace("_", " "))),
+            justify="right" if pd.api.types.is_numeric_dtype(frame[name]) else "left",
+            overflow="fold",
+        )
+        for name in frame.columns
+    ]
+    caption = f"The first {SHOWN_ROWS} of {len(frame):,} rows" if len(frame) > SHOWN_ROWS else None
+    heading = Text(printable(title), style="bold")
+    table = Table(*columns, title=heading, title_justify="left", caption=caption, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in frame.head(SHOWN_ROWS).itertuples(index=False):
+        table.add_row(*(Text(printable(cell_text(value))) for value in row))
+    return table

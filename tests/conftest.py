@@ -1,0 +1,43 @@
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from probing.cli.app import main
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def lodo(capsys):
+    """Run the command in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+            code = 0
+        except SystemExit as stop:
+            code = stop.code or 0
+        return Finished(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """Published datasets that are not ours to commit. Tests that need them skip without them."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public data is absent")
+    return folder
