@@ -1,0 +1,184 @@
+"""One question put to a cache: the rows that count, their features, the probe, and its fits."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+
+from extract.cache.reader import Cache
+from extract.errors import InputError, suggestion
+from extract.prompts.labels import parse_labels
+from probing import defaults
+from probing.blocks import FeatureBlocks, Matrix
+from probing.evaluation.splits import Split, column_of, fold_names, linked_groups
+from probing.memory import FitMemory
+from probing.probes.columns import Fits, fit_columns
+from probing.probes.registry import make_probe
+from probing.settings import ProbeSettings
+
+LEFT_OUT_BECAUSE = {
+    "unlabelled": "have no label",
+    "skipped": "could not be read by the model",
+    "not_extracted": "are not extracted yet",
+    "taught": "taught the inserted vectors, or share a dataset or group with rows that did",
+}
+
+
+class Study:
+    """The labelled rows of a cache with the features and probe that the settings ask for.
+
+    `estimator` replaces the probe by any scikit-learn classifier. `positions` restricts the study to some of the
+    cache's rows.
+    """
+
+    def __init__(
+        self,
+        cache: Cache | str | Path,
+        settings: ProbeSettings | None = None,
+        *,
+        estimator: BaseEstimator | None = None,
+        positions: np.ndarray | None = None,
+    ) -> None:
+        self.cache = cache if isinstance(cache, Cache) else Cache(cache)
+        self.settings = settings = settings or ProbeSettings()
+        self.features, probe = _features_and_probe(self.cache, settings)
+        self.probe = probe if estimator is None else estimator
+
+        labels = labels_of(self.cache.rows, settings, str(self.cache.path))
+        labelled, taught = labels.notna().to_numpy(), taught_rows(self.cache, self.features)
+        self.left_out = {
+            "unlabelled": int((~labelled).sum()),
+            "skipped": len(self.cache.skipped),
+            "not_extracted": self.cache.missing,
+            "taught": int((labelled & taught).sum()),
+        }
+        usable = np.flatnonzero(labelled & ~taught)
+        self.positions = usable if positions is None else np.intersect1d(usable, positions)
+        """(n,) where each of `rows` is in the cache."""
+        rows = self.cache.rows.assign(label=labels).iloc[self.positions].reset_index(drop=True)
+        self._require_both_classes(rows["label"])
+        self.rows = rows.assign(
+            label=rows["label"].astype(int), lodo_fold=fold_names(rows, settings.fold, settings.merge)
+        )
+
+    @cached_property
+    def blocks(self) -> FeatureBlocks:
+        """The features of `rows`, not yet loaded."""
+        widths = {name: self.cache.info(name)["width"] for name in self.features}
+        return FeatureBlocks(widths, self.positions, self.cache.features)
+
+    @cached_property
+    def X(self) -> Matrix | FeatureBlocks:
+        """(n, d) features of `rows`, as the probe takes them. `blocks.matrix()` is always a matrix."""
+        return self.blocks.input_for(self.probe)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.rows["label"].to_numpy()
+
+    def fit(self, split: Split, remember: bool = True) -> Fits:
+        """The probe fitted on each column of the split. Fits are kept beside the cache, and shared by all commands."""
+        return self.fit_together([split], remember)[0]
+
+    def fit_together(self, splits: Sequence[Split], remember: bool = True) -> list[Fits]:
+        """The fits of several splits, which are quicker solved together than in turn."""
+        weights = np.hstack([split.train for split in splits])
+        datasets = self.rows["lodo_fold"].to_numpy()
+
+        def solve(columns: np.ndarray) -> list[BaseEstimator]:
+            return fit_columns(self.probe, self.X, self.labels, columns, datasets).probes
+
+        if remember:
+            fingerprints = [(name, self.cache.fingerprint(name)) for name in self.features]
+            memory = FitMemory(self.cache.path, self.probe, fingerprints, self.positions, self.labels, datasets)
+            probes = iter(memory.fits(weights, solve))
+        else:
+            probes = iter(solve(weights))
+        return [Fits([next(probes) for _ in split.folds]) for split in splits]
+
+    def describe(self) -> dict[str, Any]:
+        """What was studied, as JSON values. Every result carries it."""
+        return {
+            "model": self.cache.identity.model,
+            "features": list(self.features),
+            "probe": " ".join(repr(self.probe).split()),
+            "rows": len(self.rows),
+            "left_out": self.left_out,
+            "saes": {
+                name: {key: self.cache.info(name).get(key) for key in ("l0", "explained_variance", "trained_on")}
+                for name in self.features
+                if name.startswith("sae/")
+            },
+        }
+
+    def notes(self) -> list[str]:
+        """Sentences on the rows that are not counted, and on the quality of any SAE."""
+        return left_out_notes(self.left_out) + [_sae_note(name, sae) for name, sae in self.describe()["saes"].items()]
+
+    def _require_both_classes(self, labels: pd.Series) -> None:
+        if labels.nunique() < 2:
+            advice = " Learn the vectors on a separate teaching set." if self.left_out["taught"] else ""
+            raise InputError(
+                f"A probe needs both classes, and {self.cache.path} has {(labels == 1).sum():,} malicious and "
+                f"{(labels == 0).sum():,} benign rows to use. {' '.join(left_out_notes(self.left_out))}{advice}".strip()
+            )
+
+
+def labels_of(rows: pd.DataFrame, settings: ProbeSettings, where: str) -> pd.Series:
+    """The column to predict as 0, 1 or NA."""
+    values = column_of(rows, settings.label)
+    if not settings.positive:
+        return parse_labels(values, f"{where}, column {settings.label!r}")
+    known = sorted(values.dropna().astype(str).unique())
+    for value in settings.positive:
+        if value not in known:
+            raise InputError(f"No row has {settings.label} = {value!r}. {suggestion(value, known)}")
+    return values.astype(str).isin(settings.positive).astype("Int8").mask(values.isna())
+
+
+def taught_rows(cache: Cache, features: Sequence[str]) -> np.ndarray:
+    """Which of the cache's rows can never be held out, because the features were learned from them or their kin."""
+    taught = np.zeros(len(cache.rows), dtype=bool)
+    for info in map(cache.info, features):
+        taught |= cache.rows["dataset"].isin(info.get("taught_datasets") or ()).to_numpy()
+        taught |= cache.rows["key"].isin(info.get("taught_keys") or ()).to_numpy()
+    if not taught.any():
+        return taught
+    group = linked_groups(cache.rows)
+    return np.isin(group, group[taught])
+
+
+def left_out_notes(left_out: dict[str, int]) -> list[str]:
+    """A sentence for each reason that rows were not counted."""
+    return [f"Left out: {count:,} rows that {LEFT_OUT_BECAUSE[why]}." for why, count in left_out.items() if count]
+
+
+def _sae_note(name: str, sae: dict[str, Any]) -> str:
+    l0, variance = (f"{sae[key]:.3g}" if sae[key] is not None else "unknown" for key in ("l0", "explained_variance"))
+    note = f"{name}: L0 {l0}, explained variance {variance}."
+    if sae["trained_on"]:
+        note += f" The SAE saw {', '.join(sae['trained_on'])} (without labels), so those are not new to it."
+    return note
+
+
+def _features_and_probe(cache: Cache, settings: ProbeSettings) -> tuple[list[str], BaseEstimator]:
+    for name in settings.features:
+        if name not in cache.feature_names:
+            raise InputError(f"{cache.path} has no feature {name!r}. {suggestion(name, cache.feature_names)}")
+    if settings.features:
+        features, probe = list(settings.features), defaults.probe_for(settings.features)
+    else:
+        features, probe = (defaults.paper_recipe if settings.probe else defaults.recommended)(cache)
+    if settings.probe == "logistic":
+        probe = make_probe("logistic", C=1.0 if any(name.startswith("sae/") for name in features) else 0.1)
+    elif settings.probe and type(chosen := make_probe(settings.probe)) is not type(probe):
+        probe = chosen
+    if settings.C is not None:
+        if "C" not in probe.get_params():
+            raise InputError(f"{type(probe).__name__} has no C. Leave it out, or choose the logistic probe.")
+        probe.set_params(C=settings.C)
+    return features, probe
