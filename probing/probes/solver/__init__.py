@@ -1,0 +1,1 @@
+"""Many logistic regressions on one matrix, solved together."""

@@ -1,0 +1,79 @@
+"""One approximate inverse Hessian for all fits. It sets how fast they converge, never where."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+ROWS_PER_FEATURE = {"cpu": 4, "cuda": 16}
+LARGEST_SIDE = {"cpu": 6144, "cuda": 16384}
+BLOCK_VALUES = {"cpu": 2**22, "cuda": 2**27}
+PANELS = 4
+NOISE_DAMPING = 0.05
+
+
+def shared_inverse(
+    features: Callable[[Tensor], Tensor], curvature: Tensor, width: int, penalty: float
+) -> Callable[[Tensor], Tensor]:
+    """Multiplication of (a, d) by about the inverse of  Z' diag(curvature) Z + penalty,  where features(rows) is Z[rows]."""
+    kind = curvature.device.type
+    trained = int((curvature > 0).sum())
+    if width <= min(trained, LARGEST_SIDE[kind]):
+        rows, roots, _ = _sample(curvature, max(ROWS_PER_FEATURE[kind] * width, 2048))
+        hessian = curvature.new_zeros(width, width)
+        step = max(1, BLOCK_VALUES[kind] // width)
+        for block, block_roots in zip(rows.split(step), roots.split(step), strict=True):
+            _add_gram(hessian, features(block).mul_(block_roots))
+        return _solver(hessian, penalty)[0]
+
+    # With fewer rows than features, Woodbury's identity inverts a matrix of rows by rows instead.
+    rows, roots, chances = _sample(curvature, min(LARGEST_SIDE[kind], max(trained // 2, 2**25 // width)))
+    sketch = features(rows).mul_(roots)
+    gram = sketch @ sketch.T
+    # Rows that were left out still curve the directions that the sketch misses.
+    solve, damping = _solver(gram, penalty + NOISE_DAMPING * float((gram.diagonal() * (1 - chances)).mean()), True)
+    return lambda gradients: torch.addmm(gradients, solve(gradients @ sketch.T), sketch, alpha=-1).div_(damping)
+
+
+def _sample(curvature: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Up to `size` rows drawn by curvature (m,), the roots of their unbiased weights (m, 1), and their chances (m,)."""
+    chances = (curvature.double() * (size / curvature.sum())).clamp(max=1)
+    for _ in range(3):
+        chances = (chances * (size / chances.sum())).clamp(max=1)
+    # The golden ratio's multiples spread evenly, repeat from run to run, and fall in step with no pattern of rows.
+    draws = (torch.arange(len(chances), device=chances.device, dtype=torch.float64) * 0.6180339887498949).frac()
+    rows = (draws < chances).nonzero()[:, 0]
+    chances = chances[rows].to(curvature.dtype)
+    return rows, (curvature[rows] / chances).sqrt()[:, None], chances
+
+
+def _add_gram(total: Tensor, block: Tensor) -> None:
+    """Add block' block to at least the lower triangle of total."""
+    if block.is_cuda and block.dtype == torch.float32:
+        # Rounding the rows, and not the products, leaves the sum positive semi-definite.
+        rounded = block.bfloat16()
+        total += torch.mm(rounded.T, rounded, out_dtype=torch.float32)
+        return
+    step = -(-len(total) // PANELS)
+    for start in range(0, len(total), step):
+        total[start : start + step, : start + step].addmm_(block[:, start : start + step].T, block[:, : start + step])
+
+
+def _solver(matrix: Tensor, damping: float, cancels: bool = False) -> tuple[Callable[[Tensor], Tensor], float]:
+    """Multiplication by the inverse of the damped matrix, and the damping, raised until rounding cannot hide it."""
+    diagonal = matrix.nan_to_num_(0, 0, 0).diagonal().clone()
+    # Where the caller subtracts the result from its input, rounding grows with the largest eigenvalue.
+    size = diagonal.sum() if cancels else diagonal.mean()
+    damping = max(damping, 10 * torch.finfo(matrix.dtype).eps * float(size))
+    while True:
+        matrix.diagonal().copy_(diagonal + damping)
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        if not failed or damping > torch.finfo(matrix.dtype).max:
+            break
+        damping *= 10
+
+    def solve(vectors: Tensor) -> Tensor:
+        halfway = torch.linalg.solve_triangular(factor, vectors.T, upper=False)
+        return torch.linalg.solve_triangular(factor.T, halfway, upper=True).T
+
+    return solve, damping

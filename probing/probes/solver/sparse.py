@@ -1,0 +1,108 @@
+"""Sparse rows of unit length, multiplied in both directions without ever being made dense."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+from torch.linalg import vector_norm
+from torch.nn.functional import embedding_bag
+
+from probing.probes.features import Features, row_blocks
+from probing.probes.placement import as_tensor
+from probing.probes.solver.lbfgs import Inverse
+
+TILE_VALUES = {"cpu": 2**23, "cuda": 2**27}
+
+
+@dataclass(frozen=True)
+class _Compressed:
+    """A CSR matrix as three tensors."""
+
+    starts: Tensor
+    indices: Tensor
+    values: Tensor
+    width: int
+
+    def __matmul__(self, table: Tensor) -> Tensor:
+        if not table.is_cuda:
+            # The same product as torch's sparse one, by a kernel that is several times faster on CPUs.
+            return embedding_bag(
+                self.indices, table, self.starts, mode="sum", per_sample_weights=self.values, include_last_offset=True
+            )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse")
+            shape = (len(self.starts) - 1, self.width)
+            return torch.sparse_csr_tensor(self.starts, self.indices, self.values, shape) @ table
+
+    def squared(self) -> Self:
+        return replace(self, values=self.values.square())
+
+    def transposed(self) -> "_Compressed":
+        height = len(self.starts) - 1
+        if not self.values.is_cuda:
+            parts = (self.values.numpy(), self.indices.numpy(), self.starts.numpy())
+            flipped = sparse.csc_array(parts, shape=(self.width, height)).tocsr()
+            return _Compressed(*map(torch.from_numpy, (flipped.indptr, flipped.indices, flipped.data)), height)
+        columns, order = self.indices.sort(stable=True)
+        boundaries = torch.arange(self.width + 1, dtype=torch.int32, device=columns.device)
+        rows = torch.repeat_interleave(self.starts.diff()).int()
+        return _Compressed(torch.searchsorted(columns, boundaries).int(), rows[order], self.values[order], height)
+
+
+class SparseDesign:
+    """CSR features (n, d) with rows scaled to unit length, held in tiles of rows beside their transposes."""
+
+    history = 3
+
+    def __init__(self, X: Features, dtype: torch.dtype, device: torch.device) -> None:
+        self.width = X.shape[1]
+        self.rows = list(row_blocks(X, TILE_VALUES[device.type]))
+        self.tiles = [_tile(X, rows, dtype, device) for rows in self.rows]
+        with ThreadPoolExecutor(torch.get_num_threads() if device.type == "cpu" else 1) as pool:
+            self.transposes = list(pool.map(_Compressed.transposed, self.tiles))
+        ones = torch.ones(self.width, 1, dtype=dtype, device=device)
+        squared_lengths = torch.cat([tile.squared() @ ones for tile in self.tiles])[:, 0]
+        self.inverse_lengths = torch.where(squared_lengths > 0, squared_lengths.rsqrt(), 0)
+
+    def logits(self, coefficients: Tensor, fits: Tensor) -> Tensor:
+        table = coefficients.T.contiguous()
+        return torch.cat([tile @ table for tile in self.tiles]).T.contiguous().mul_(self.inverse_lengths)
+
+    def sums(self, row_weights: Tensor, fits: Tensor) -> Tensor:
+        return self._sums(row_weights, power=1)
+
+    def relative_size(self, move: Tensor, coefficients: Tensor, fits: Tensor) -> Tensor:
+        return vector_norm(move, dim=1) / vector_norm(coefficients, dim=1)
+
+    def inverse_hessian(self, curvature: Tensor, centres: Tensor, fits: Tensor, C: float) -> Inverse:
+        spread = self._sums(curvature, power=2) - curvature.sum(dim=1, keepdim=True) * centres.square()
+        diagonal = spread.clamp_(min=0).add_(1 / C)
+        return lambda gradients, running: gradients / diagonal[torch.searchsorted(fits, running)]
+
+    def raw_lines(self, parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Coefficients (k, d), intercepts (k,) and scales (k, d), which are all one."""
+        coefficients = parameters[:, :-1].double()
+        return coefficients, parameters[:, -1].double(), coefficients.new_ones(1, self.width)
+
+    def _sums(self, row_weights: Tensor, power: int) -> Tensor:
+        table = (row_weights * self.inverse_lengths**power).T.contiguous()
+        total = table.new_zeros(self.width, len(row_weights))
+        for rows, transpose in zip(self.rows, self.transposes, strict=True):
+            total += (transpose.squared() if power == 2 else transpose) @ table[rows]
+        return total.T.contiguous()
+
+
+def _tile(X: Features, rows: slice, dtype: torch.dtype, device: torch.device) -> _Compressed:
+    starts = X.indptr[rows.start : rows.stop + 1]
+    stored = slice(starts[0], starts[-1])
+    return _Compressed(
+        as_tensor((starts - starts[0]).astype(np.int32)).to(device),
+        as_tensor(X.indices[stored]).to(device).int(),
+        as_tensor(X.data[stored]).to(device).to(dtype),
+        X.shape[1],
+    )
