@@ -1,0 +1,1 @@
+"""Replies of target models: sampled here or imported, and stored beside the activations."""

@@ -1,0 +1,66 @@
+"""How replies are sampled."""
+
+from dataclasses import dataclass
+
+from extract.errors import InputError
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Everything that shapes a reply besides the model and the prompt. Nothing else is applied."""
+
+    temperature: float = 1.0
+    """Sampling temperature; 0 is greedy, with one reply per prompt."""
+    top_p: float = 0.9
+    """Sample among the likeliest tokens that together have this probability."""
+    max_new_tokens: int = 256
+    """The longest reply, in tokens."""
+    seed: int = 0
+    """With the prompt and the sample's number, this fixes the reply."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < float("inf"):
+            raise InputError(f"temperature must be 0 (greedy) or more, not {self.temperature}.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        if self.max_new_tokens < 1:
+            raise InputError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
+        if self.seed < 0:
+            raise InputError(f"seed must be 0 or more, not {self.seed}.")
+
+    @property
+    def greedy(self) -> bool:
+        """Whether the likeliest token is always taken."""
+        return self.temperature == 0
+
+    @property
+    def name(self) -> str:
+        """The settings in words. Equal names give equal replies."""
+        if self.greedy:
+            return f"greedy, {self.max_new_tokens} tokens"
+        temperature, top_p = float(self.temperature), float(self.top_p)
+        return f"temperature {temperature}, top-p {top_p}, {self.max_new_tokens} tokens, seed {self.seed}"
+
+
+@dataclass(frozen=True)
+class SampleSettings(Decoding):
+    """A decoding, and how many replies to draw with it."""
+
+    k: int | None = None
+    """Replies per prompt: 5 by default, and 1 when greedy. Raising it later adds only the missing ones."""
+    batch_tokens: int | None = None
+    """Prompt and reply tokens in one batch. By default it suits the device, and it halves if memory runs out."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.k is not None and self.k < 1:
+            raise InputError(f"k must be at least 1, not {self.k}.")
+        if self.greedy and self.samples > 1:
+            raise InputError(f"Greedy decoding has one reply per prompt, so k = {self.k} needs a temperature above 0.")
+        if self.batch_tokens is not None and self.batch_tokens < 1:
+            raise InputError(f"batch_tokens must be at least 1, not {self.batch_tokens}.")
+
+    @property
+    def samples(self) -> int:
+        """The number of replies per prompt."""
+        return self.k or (1 if self.greedy else 5)
