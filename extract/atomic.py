@@ -2,19 +2,38 @@
 
 import os
 import shutil
+import socket
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from extract.errors import InputError
 
 UNFINISHED_SUFFIX = ".unfinished"
+ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 def _scratch_beside(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}{UNFINISHED_SUFFIX}")
+    return path.with_name(
+        f".{path.name}.{uuid.uuid4().hex[:8]}@{socket.gethostname()}@{os.getpid()}{UNFINISHED_SUFFIX}"
+    )
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete the scratch files that killed writers left under the folder."""
+    for scratch in folder.rglob(f".*@*@*{UNFINISHED_SUFFIX}"):
+        _, host, process = scratch.stem.rsplit("@", 2)
+        with suppress(FileNotFoundError):
+            writer_is_dead = host == socket.gethostname() and not psutil.pid_exists(int(process))
+            if scratch.is_file() and (
+                writer_is_dead or time.time() - scratch.stat().st_mtime > ABANDONED_AFTER_SECONDS
+            ):
+                scratch.unlink()
 
 
 @contextmanager

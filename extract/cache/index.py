@@ -1,0 +1,134 @@
+"""Which part holds which prompt, and reading rows out of the parts in any order."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from extract.cache.hdf5 import entries_per_block, open_file, read_array, read_blocks, stored_dtype
+from extract.cache.layout import PER_PROMPT, ranges, starts_of
+from extract.cache.parts import Part, part_paths
+from extract.errors import InputError
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The wanted rows that one part supplies."""
+
+    part: Part
+    sources: np.ndarray
+    """Their positions in the part, ascending."""
+    targets: np.ndarray
+    """Their positions among the wanted rows."""
+
+
+class Index:
+    """The parts of a cache, as they stood when it was opened."""
+
+    def __init__(self, cache: Path) -> None:
+        self._cache = cache
+        self._scan()
+
+    def _scan(self) -> None:
+        # A merge puts its result in place before it deletes, so a listing that stays the same has missed nothing.
+        parts = None
+        while parts is None or [part.path for part in parts] != part_paths(self._cache):
+            known = {part.path: part for part in parts or []}
+            paths = part_paths(self._cache)
+            try:
+                parts = [known.get(path) or Part.read(path) for path in paths]
+            except FileNotFoundError:
+                if paths == part_paths(self._cache):
+                    raise
+        self.parts = parts
+        self.skipped = {key: reason for part in parts for key, reason in part.skipped.items()}
+
+    def coverage(self, keys: np.ndarray) -> dict[str, np.ndarray]:
+        """For each feature, a mask of the keys that are dealt with: computed, or known not to fit the model."""
+        by_features: dict[tuple[str, ...], list[np.ndarray]] = {}
+        for part in self.parts:
+            by_features.setdefault(part.features, []).extend([part.keys, np.array(list(part.skipped), keys.dtype)])
+        masks: dict[str, np.ndarray] = {}
+        for features, held in by_features.items():
+            mask = positions_in(np.concatenate(held), keys) >= 0
+            masks.update({name: masks[name] | mask if name in masks else mask for name in features})
+        return masks
+
+    def read(
+        self,
+        feature: str | None,
+        array: str,
+        keys: np.ndarray,
+        convert: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    ) -> np.ndarray:
+        """One array of a feature, or with None of the parts themselves, for these keys in their order."""
+        with suppress(FileNotFoundError):
+            return self._read(feature, array, keys, convert)
+        self._scan()  # A finishing job has merged the parts.
+        return self._read(feature, array, keys, convert)
+
+    def array_names(self, feature: str) -> list[str]:
+        """The arrays that make up the feature."""
+        if not all(part.path.exists() for part in self.parts):
+            self._scan()
+        part = next(part for part in self.parts if feature in part.features and len(part.keys))
+        with open_file(part.path) as file:
+            return list(file[f"features/{feature}"])
+
+    def _read(
+        self, feature: str | None, array: str, keys: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        ragged = feature is not None and array not in PER_PROMPT and "lengths" in self.array_names(feature)
+        edges = starts_of(self._read(feature, "lengths", keys, np.asarray) if ragged else np.ones(len(keys), int))
+        out = None
+        for holding in self._holdings(feature, keys):
+            with open_file(holding.part.path) as file:
+                group = file[f"features/{feature}"] if feature else file
+                dataset = group[array]
+                if out is None:
+                    dtype = convert(np.empty(0, stored_dtype(dataset))).dtype
+                    out = np.empty((edges[-1], *dataset.shape[1:]), dtype)
+                lengths = read_array(group["lengths"]) if ragged else np.ones(len(dataset), int)
+                for targets, entries in _entries(dataset, lengths, holding):
+                    out[ranges(edges[targets], edges[targets + 1] - edges[targets])] = convert(entries)
+        return np.empty(0) if out is None else out
+
+    def _holdings(self, feature: str | None, keys: np.ndarray) -> list[Holding]:
+        parts = [part for part in self.parts if len(part.keys) and (feature is None or feature in part.features)]
+        found = positions_in(np.concatenate([keys[:0], *(part.keys for part in parts)]), keys)
+        if (found < 0).any():
+            raise InputError(f"Parts of {self._cache} were deleted while it was open. Open it again.")
+        order = np.argsort(found)
+        edges = starts_of(np.array([len(part.keys) for part in parts], int))
+        by_part = np.split(order, np.searchsorted(found[order], edges[1:]))
+        holdings = [
+            Holding(part, found[targets] - start, targets)
+            for part, start, targets in zip(parts, edges, by_part, strict=False)
+        ]
+        return [holding for holding in holdings if len(holding.targets)] or holdings[:1]
+
+
+def positions_in(held: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Where each wanted key first stands among the held ones, or -1."""
+    if not len(held):
+        return np.full(len(wanted), -1)
+    order = np.argsort(held, kind="stable")
+    nearest = order[np.searchsorted(held, wanted, sorter=order).clip(max=len(held) - 1)]
+    return np.where(held[nearest] == wanted, nearest, -1)
+
+
+def _entries(dataset: h5py.Dataset, lengths: np.ndarray, holding: Holding) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The wanted rows' targets and entries, a block at a time so that memory holds little but the result."""
+    starts = starts_of(lengths)
+    first_rows = np.flatnonzero(np.diff(starts[:-1] // entries_per_block(dataset), prepend=-1))
+    row_edges = np.append(first_rows, len(lengths))
+    wanted_edges = np.searchsorted(holding.sources, row_edges)
+    for number, block in enumerate(read_blocks(dataset, starts[row_edges].tolist())):
+        wanted = slice(wanted_edges[number], wanted_edges[number + 1])
+        sources = holding.sources[wanted]
+        if not np.array_equal(sources, np.arange(row_edges[number], row_edges[number + 1])):
+            block = block[ranges(starts[sources] - starts[row_edges[number]], lengths[sources])]
+        yield holding.targets[wanted], block

@@ -1,0 +1,140 @@
+"""Reading a cache. It needs no model, no network, and neither transformers nor sae-lens."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xxhash
+from scipy import sparse
+
+from extract.cache.hdf5 import widen
+from extract.cache.index import Index
+from extract.cache.layout import to_features
+from extract.cache.manifest import ARTIFACTS, MANIFEST, TABLE, FeatureInfo, Manifest
+from extract.cache.table import Table
+from extract.errors import InputError, suggestion
+from extract.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+Positions = Sequence[int] | np.ndarray | slice | None
+
+
+class Cache:
+    """A folder of activations, as it stood when it was opened. Only whole rows are seen."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        if not (self.path / MANIFEST).is_file():
+            raise InputError(f"{self.path} is not a cache: it has no {MANIFEST}. `lodo extract` makes one.")
+        if not (self.path / TABLE).is_file():
+            raise InputError(f"{self.path} is unfinished: it has no {TABLE}. Repeat the command that filled it.")
+        self.table = Table(self.path / TABLE)
+        self.index = Index(self.path)
+        self.manifest = Manifest.read(self.path / MANIFEST)
+        self.identity = self.manifest.identity
+
+        nothing = np.zeros(len(self.table), bool)
+        held = self.index.coverage(self.table.keys)
+        coverage = {name: held.get(name, nothing) for name in self.manifest.features}
+        reached = max(coverage.values(), key=np.count_nonzero, default=nothing)
+        self._skipped = np.isin(self.table.keys, np.array(list(self.index.skipped), self.table.keys.dtype))
+        self._whole = reached & ~self._skipped
+        self._keys = self.table.keys[self._whole]
+
+        self.feature_names = [name for name, mask in coverage.items() if len(self) and mask[self._whole].all()]
+        """The features that every row in `rows` has."""
+        lacking = {name: np.count_nonzero(~(mask | self._skipped)) for name, mask in coverage.items()}
+        self.unfinished = {name: int(count) for name, count in lacking.items() if count}
+        """How many input rows each unfinished feature still lacks."""
+        self.missing = int(np.count_nonzero(~(reached | self._skipped)))
+        """How many input rows are left out of `rows` because they are not extracted yet."""
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __repr__(self) -> str:
+        state = ", unfinished" if self.unfinished else ""
+        return f"<Cache {self.path}: {len(self):,} rows, {len(self.feature_names)} features{state}>"
+
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        """id, dataset, label, group, prompt, key and the users' own columns, in the order of the features."""
+        if self.unfinished:
+            log.warning(self.unfinished_notice())
+        return self._frame[self._whole].reset_index(drop=True)
+
+    @cached_property
+    def skipped(self) -> pd.DataFrame:
+        """The input rows that the model could not take, with the `reason`. They are not in `rows`."""
+        rows = self._frame[self._skipped].reset_index(drop=True)
+        return rows.assign(reason=[self.index.skipped[key] for key in self.table.keys[self._skipped]])
+
+    @cached_property
+    def token_counts(self) -> np.ndarray:
+        """The length of each row's templated prompt."""
+        return self.index.read(None, "tokens", self._keys)
+
+    @cached_property
+    def folded(self) -> np.ndarray:
+        """For each row, how its turns were rearranged to suit the chat template; empty where they were not."""
+        return self.index.read(None, "folded", self._keys)
+
+    @cached_property
+    def _frame(self) -> pd.DataFrame:
+        return self.table.frame()
+
+    def features(self, name: str, rows: Positions = None) -> Any:
+        """A feature of all rows, or of those at some positions.
+
+        Dense features are float32 (rows, width), SAE features are CSR, and all-token reads are a list of matrices.
+        """
+        width = self.info(name)["width"]
+        arrays = set(self.index.array_names(name)) & {"values", "lengths", "indices"}
+        return to_features({array: self.array(name, array, rows) for array in arrays}, width)
+
+    def peaks(self, name: str, rows: Positions = None) -> sparse.csr_matrix:
+        """For a max-pooled SAE feature, one plus the index of the token at which each value was reached."""
+        peaks = self.features(name, rows)
+        peaks.data = self.array(name, "peaks", rows) + 1
+        return peaks
+
+    def array(self, name: str, array: str, rows: Positions = None) -> np.ndarray:
+        """One of the stored arrays of a feature."""
+        self.info(name)
+        if array not in self.index.array_names(name):
+            raise InputError(f"{name} in {self.path} has no {array}.")
+        return self.index.read(name, array, self._keys if rows is None else self._keys[rows], widen)
+
+    def info(self, name: str) -> FeatureInfo:
+        """What is recorded about a feature."""
+        if name in self.feature_names:
+            return self.manifest.features[name]
+        if name in self.manifest.features:
+            raise InputError(f"{name} is not ready. {self.unfinished_notice()}")
+        raise InputError(f"{self.path} has no feature {name!r}. {suggestion(name, self.feature_names)}")
+
+    def fingerprint(self, name: str) -> str:
+        """A digest that changes whenever `features(name)` would."""
+        recipe = json.dumps([asdict(self.identity), name, self.info(name).get("fingerprint")], sort_keys=True)
+        return xxhash.xxh3_128_hexdigest(recipe.encode() + self._keys.tobytes())
+
+    def recipe(self, names: Sequence[str]) -> Recipe:
+        """All that is needed to compute these features for new prompts."""
+        return Recipe(Manifest(self.identity, {name: self.info(name) for name in names}), self.path / ARTIFACTS)
+
+    def unfinished_notice(self) -> str:
+        """A sentence on what the cache still lacks."""
+        if not self.unfinished:
+            return f"None of the rows of {self.path} fit the model." if not len(self) else ""
+        names = ", ".join(list(self.unfinished)[:3]) + (", ..." if len(self.unfinished) > 3 else "")
+        return (
+            f"{self.path} is unfinished: {max(self.unfinished.values()):,} of {len(self.table):,} rows lack {names}. "
+            "Run `lodo extract` for those features again to finish it."
+        )
