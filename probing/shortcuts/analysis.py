@@ -1,0 +1,109 @@
+"""Which of a linear probe's largest coefficients depend on one dataset."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from extract.errors import InputError
+from probing.settings import ProbeSettings
+from probing.shortcuts.attribution import class_gaps, weighting_effect
+from probing.shortcuts.firing import can_fire, class_statistics, means_by
+from probing.shortcuts.noise import NoiseFloor, noise_floor
+from probing.shortcuts.problem import Problem, ProblemLike
+from probing.shortcuts.result import Shortcuts
+from probing.shortcuts.retention import Coefficients, feature_stability, fold_stability
+from probing.shortcuts.settings import ShortcutSettings
+from probing.shortcuts.taxonomy import TOP_GRID, quadrants, sensitivity
+
+FLOOR_ROWS = 300_000
+FLOOR_REPLICATES = (3, 9)
+
+
+def find_shortcuts(
+    source: ProblemLike, settings: ProbeSettings | None = None, shortcuts: ShortcutSettings | None = None
+) -> Shortcuts:
+    """Analyse a cache, by default through its SAE features, or a `Problem.from_arrays`."""
+    problem, shortcuts = Problem.of(source, settings, prefer_sae=True), shortcuts or ShortcutSettings()
+    probe, coefficients, split = problem.fit_retention()
+    widest = coefficients.top(max(shortcuts.top, *TOP_GRID))
+    if not len(widest):
+        raise InputError("Every coefficient is zero, so there is nothing to retain. Do the features vary at all?")
+    top, columns, retention = widest[: shortcuts.top], problem.X[:, widest], coefficients.retention()
+    table = _feature_table(problem, probe, coefficients, widest, shortcuts)
+    replicates = _replicates(shortcuts, len(problem.rows), len(top))
+    noise = noise_floor(probe, problem.X, problem.rows, split, top, replicates, shortcuts.seed) if replicates else None
+    by_fold = fold_stability(coefficients.full[widest], coefficients.by_fold[:, widest], coefficients.folds)
+    rates = means_by(columns[:, : len(top)] > 0, problem.datasets).T.set_axis(top) if can_fire(columns) else None
+    return Shortcuts(
+        features=table.head(len(top)).assign(**_chance_columns(noise, retention[top], shortcuts.fdr)),
+        fold_coefficients=pd.DataFrame(coefficients.by_fold[:, top].T, index=top, columns=coefficients.folds),
+        firing_rates=rates,
+        sensitivity=sensitivity(table.retention.to_numpy(), table.firing_ratio.to_numpy(), shortcuts),
+        stability=_stability(table, by_fold),
+        stability_by_fold=by_fold,
+        weighting=weighting_effect(probe, problem.X, retention, shortcuts.seed),
+        noise=noise,
+        coefficients=coefficients,
+        settings=shortcuts,
+        study=problem.describe(),
+        notes=[*_resolution_notes(shortcuts.fdr, replicates, len(top)), *problem.notes(), *split.notes()],
+    )
+
+
+def _feature_table(
+    problem: Problem, probe: Any, coefficients: Coefficients, features: np.ndarray, settings: ShortcutSettings
+) -> pd.DataFrame:
+    retention = coefficients.retention()[features]
+    statistics = class_statistics(problem.X[:, features], problem.labels, problem.datasets)
+    table = pd.DataFrame(
+        {
+            "feature": features,
+            "coefficient": coefficients.full[features],
+            "retention": retention,
+            "depends_on": np.array(coefficients.folds)[coefficients.weakest_fold()[features]],
+            "shortcut": retention < settings.retention_cut,
+            "quadrant": quadrants(
+                retention, statistics.firing_ratio.to_numpy(), settings.retention_cut, settings.ratio_cut
+            ),
+            "class_gap": class_gaps(probe, problem.X, problem.labels)[features],
+        }
+    )
+    stability = feature_stability(coefficients.full[features], coefficients.by_fold[:, features])
+    return pd.concat([table, statistics, stability], axis=1)
+
+
+def _stability(table: pd.DataFrame, by_fold: pd.DataFrame) -> dict[str, float]:
+    return {
+        "features": len(table),
+        "sign_agreement": table.sign_agreement.mean(),
+        "features_that_flip": int((table.sign_agreement < 1).sum()),
+        "rank_correlation": by_fold.rank_correlation.mean(),
+        "mean_variation": table.variation.mean(),
+        "median_variation": table.variation.median(),
+    }
+
+
+def _chance_columns(noise: NoiseFloor | None, retention: np.ndarray, fdr: float | None) -> dict[str, Any]:
+    if noise is None:
+        return {"noise_floor": np.nan}
+    columns = {"noise_floor": np.median(noise.retention, axis=0)}
+    if fdr is not None:
+        q_values = noise.q_values(retention)
+        columns |= {"p_value": noise.p_values(retention), "q_value": q_values, "dependent": q_values <= fdr}
+    return columns
+
+
+def _replicates(settings: ShortcutSettings, rows: int, features: int) -> int:
+    if settings.replicates is not None:
+        return settings.replicates
+    if settings.fdr is not None:
+        return math.ceil(features / settings.fdr)
+    return int(np.clip(FLOOR_ROWS // rows, *FLOOR_REPLICATES))
+
+
+def _resolution_notes(fdr: float | None, replicates: int, features: int) -> list[str]:
+    if fdr is None or (fewest := math.ceil(features / (fdr * (replicates + 1)))) <= 1:
+        return []
+    return [f"With {replicates:,} replicates the test can find {fewest} or more features, but never fewer."]

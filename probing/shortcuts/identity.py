@@ -1,0 +1,138 @@
+"""How well features identify the dataset, and how much of the probe lies along the directions that do."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse, stats
+
+from extract.errors import InputError
+from extract.progress import tracked
+from probing.evaluation.intervals import Interval, rate_interval
+from probing.evaluation.splits import Split, everything, grouped_cv, linked_groups
+from probing.probes.features import Features, row_blocks, unit_rows
+from probing.results import Result, json_ready
+from probing.settings import ProbeSettings
+from probing.shortcuts.problem import Problem, ProblemLike
+from probing.shortcuts.retention import on_scale_of, require_linear
+from probing.shortcuts.subspace import DatasetClassifier
+
+MOST_DATASETS = 200
+
+
+@dataclass(frozen=True, repr=False)
+class DatasetIdentity(Result):
+    """The dataset classifier's accuracy, the probe's overlap with its subspace, and similarity between datasets."""
+
+    accuracy: Interval
+    """Under grouped 5-fold cross-validation."""
+    rank: int
+    overlap: float
+    """The share of the probe's squared weight that lies in the dataset subspace."""
+    random_overlap: Interval
+    """The mean and the central 95% of that share for random subspaces of the same rank."""
+    datasets: pd.DataFrame
+    similarity: pd.DataFrame
+    """Datasets by datasets: the mean cosine between two different rows."""
+    study: dict[str, Any]
+    notes: list[str]
+
+    @property
+    def chance(self) -> float:
+        """The accuracy of always naming the largest dataset."""
+        return self.datasets.rows.max() / self.datasets.rows.sum()
+
+    def summary(self) -> list[str]:
+        return [
+            f"A linear classifier names the dataset of a held-out prompt with accuracy {self.accuracy}. Always naming "
+            f"the largest of the {len(self.datasets)} datasets gives {self.chance:.3f}.",
+            f"The share of the probe's squared weight in that classifier's {self.rank} directions is "
+            f"{self.overlap:.3f}. Random subspaces of that rank hold {self.random_overlap}.",
+            "Where datasets differ in their class mix, a true signal also tells them apart, so expect some overlap.",
+            f"The mean cosine similarity is {self.datasets.similarity_within.mean():.3f} within a dataset and "
+            f"{self.datasets.similarity_across.mean():.3f} across datasets.",
+            *self.notes,
+        ]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"Datasets": self.datasets}
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = {name: getattr(self, name) for name in ("study", "chance", "rank", "overlap")}
+        intervals = {"accuracy": self.accuracy._asdict(), "random_overlap": self.random_overlap._asdict()}
+        return super().to_dict() | json_ready(figures | intervals | {"similarity": self.similarity.to_dict("index")})
+
+
+def dataset_identity(source: ProblemLike, settings: ProbeSettings | None = None, seed: int = 0) -> DatasetIdentity:
+    """Analyse a cache, by default through the features of the paper's recipe, or a `Problem.from_arrays`."""
+    problem = Problem.of(source, settings)
+    require_linear(problem.probe)
+    X, datasets = problem.X, problem.datasets
+    if not 2 <= (count := len(set(datasets))) <= MOST_DATASETS:
+        raise InputError(f"Telling datasets apart takes from 2 to {MOST_DATASETS} of them, and there are {count:,}.")
+    (probe,) = problem.fit(everything(problem.rows))[0].probes
+    weights = on_scale_of(probe, [probe])[0]
+    if not weights.any():
+        raise InputError("Every coefficient is zero, so the probe has no direction. Do the features vary at all?")
+    named = _named_when_held_out(X, datasets, grouped_cv(problem.rows, seed=seed), seed)
+    subspace = DatasetClassifier.fit(X, datasets, np.ones(len(datasets), dtype=bool), seed).subspace(probe.scale_)
+    similarity = mean_cosines(X, datasets, probe.scale_)
+    return DatasetIdentity(
+        accuracy=rate_interval(named == datasets, linked_groups(problem.rows)),
+        rank=subspace.shape[1],
+        overlap=float(np.square(weights @ subspace).sum() / np.square(weights).sum()),
+        random_overlap=random_overlap(np.count_nonzero(weights), subspace.shape[1]),
+        datasets=_dataset_table(datasets, named, similarity),
+        similarity=similarity,
+        study=problem.describe(),
+        notes=problem.notes(),
+    )
+
+
+def random_overlap(width: int, rank: int) -> Interval:
+    """A vector's squared share in a uniformly random subspace follows a beta distribution, so none need be drawn."""
+    if rank >= width:
+        return Interval(1.0, 1.0, 1.0)
+    low, high = stats.beta.interval(0.95, rank / 2, (width - rank) / 2)
+    return Interval(rank / width, float(low), float(high))
+
+
+def mean_cosines(X: Features, datasets: np.ndarray, scale: np.ndarray) -> pd.DataFrame:
+    """The mean cosine between different rows of each two datasets, from sums. Dense features are standardised first."""
+    codes, names = pd.factorize(datasets, sort=True)
+    membership = sparse.csc_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
+    centre = None if sparse.issparse(X) else X.mean(axis=0, dtype=np.float64)
+    sums, with_itself = np.zeros((len(names), X.shape[1])), np.zeros(len(names))
+    for rows in row_blocks(X):
+        block = unit_rows(sparse.csr_array(X[rows]) if centre is None else (X[rows] - centre) / scale)
+        sums = sums + membership[:, rows] @ block
+        with_itself += membership[:, rows] @ (block * block).sum(axis=1)
+    sizes = np.bincount(codes)
+    pairs = np.outer(sizes, sizes) - np.diag(sizes)
+    return pd.DataFrame((sums @ sums.T - np.diag(with_itself)) / np.where(pairs, pairs, np.nan), names, names)
+
+
+def _named_when_held_out(X: Features, datasets: np.ndarray, split: Split, seed: int) -> np.ndarray:
+    named = np.full(len(datasets), None, dtype=object)
+    for fold in tracked(range(len(split.folds)), "Dataset classifier", len(split.folds), "fits"):
+        train, test = split.train[:, fold] > 0, np.flatnonzero(split.test[:, fold])
+        if len(set(datasets[train])) == 1:
+            named[test] = datasets[train][0]
+        else:
+            named[test] = DatasetClassifier.fit(X, datasets, train, seed).predict(X, test)
+    return named
+
+
+def _dataset_table(datasets: np.ndarray, named: np.ndarray, similarity: pd.DataFrame) -> pd.DataFrame:
+    correct = pd.Series(named == datasets).groupby(datasets)
+    across = similarity.mask(np.eye(len(similarity), dtype=bool))
+    table = {
+        "rows": correct.size(),
+        "identified": correct.mean(),
+        "similarity_within": pd.Series(np.diag(similarity), similarity.index),
+        "similarity_across": across.mean(),
+        "nearest": across.idxmax(),
+        "similarity_to_nearest": across.max(),
+    }
+    return pd.DataFrame(table).rename_axis("dataset").reset_index()

@@ -1,0 +1,92 @@
+"""The remedies for dataset shortcuts in one LODO comparison."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from extract.errors import InputError
+from probing.evaluation.metrics import decision_rates
+from probing.evaluation.scoreboard import Scoreboard
+from probing.evaluation.splits import lodo
+from probing.results import Result, json_ready
+from probing.settings import MetricSettings, ProbeSettings
+from probing.shortcuts.problem import Problem, ProblemLike
+from probing.shortcuts.remedies import RANDOM_PROJECTION, UNMITIGATED, Remedies
+from probing.shortcuts.settings import MitigationSettings
+
+
+@dataclass(frozen=True, repr=False)
+class Mitigations(Result):
+    """LODO figures with each remedy, and without any."""
+
+    comparison: pd.DataFrame
+    """A row per remedy. `auc_change` is paired, and its interval resamples datasets."""
+    by_dataset: pd.DataFrame
+    """Accuracy at a logit of zero: a row per dataset and a column per remedy."""
+    scores: pd.DataFrame
+    """The scores table, with a column of held-out logits per remedy."""
+    study: dict[str, Any]
+    notes: list[str]
+
+    def summary(self) -> list[str]:
+        plain, remedies = self.comparison.iloc[0], self.comparison.iloc[1:]
+        controls = remedies.mitigation.str.startswith(RANDOM_PROJECTION)
+        sentences = [f"With no mitigation the pooled LODO AUC is {plain.pooled_auc:.3f}."]
+        for verdict, clear in (("Better", remedies.auc_change_low > 0), ("Worse", remedies.auc_change_high < 0)):
+            names = "; ".join(remedies.mitigation[clear & ~controls]) or "none"
+            sentences.append(f"{verdict}, by a 95% interval that resamples datasets: {names}.")
+        if controls.any():
+            change = remedies.auc_change[controls]
+            sentences.append(f"Random subspaces change the AUC by {change.min():+.3f} to {change.max():+.3f}.")
+        return [
+            *sentences,
+            "Every remedy is refitted inside each fold, and accuracy is at a logit of zero. The best row of this "
+            "table is optimistic, because it is chosen on the scores that it reports.",
+            *self.notes,
+        ]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        controls = [name for name in self.by_dataset if name.startswith(RANDOM_PROJECTION)]
+        return {"Accuracy by dataset": self.by_dataset.drop(columns=controls), "Mitigations": self.comparison}
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | json_ready({"study": self.study})
+
+
+def compare_mitigations(
+    source: ProblemLike, settings: ProbeSettings | None = None, mitigations: MitigationSettings | None = None
+) -> Mitigations:
+    """Compare on a cache, by default through the features of the paper's recipe, or on a `Problem.from_arrays`."""
+    problem, mitigations = Problem.of(source, settings), mitigations or MitigationSettings()
+    remedies = Remedies(problem, lodo(problem.rows), mitigations)
+    columns, notes = {UNMITIGATED: remedies.unmitigated()}, []
+    for method in dict.fromkeys(mitigations.methods):
+        try:
+            columns.update(getattr(remedies, method)())
+        except InputError as reason:
+            notes.append(f"Left out: {method}. {reason}")
+    scores = problem.rows.drop(columns="prompt", errors="ignore").assign(**columns)
+    board = Scoreboard(scores, MetricSettings(seed=mitigations.seed))
+    accuracy = {name: board.by_dataset(name, auc_intervals=False).set_index("dataset")["accuracy"] for name in columns}
+    return Mitigations(
+        comparison=pd.DataFrame([_figures(board, name) for name in columns]),
+        by_dataset=pd.DataFrame(accuracy).reset_index(),
+        scores=scores,
+        study=problem.describe(),
+        notes=[*notes, *problem.notes(), *remedies.split.notes()],
+    )
+
+
+def _figures(board: Scoreboard, name: str) -> dict[str, Any]:
+    logits = board.values(name)
+    scored = ~np.isnan(logits)
+    rates = decision_rates(board.labels[scored], logits[scored] >= 0)
+    return {
+        "mitigation": name,
+        "pooled_auc": board.point_figures(name)["pooled_auc"],
+        **board.difference(name, UNMITIGATED, over_datasets=True)["pooled_auc"].columns("auc_change"),
+        "mean_mixed_auc": board.mean_mixed_auc(name),
+        **{rate: rates[rate] for rate in ("accuracy", "recall", "false_positive_rate")},
+    }

@@ -1,0 +1,92 @@
+"""The noise floor: what holding out random rows, instead of datasets, does to retention."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.stats import false_discovery_control
+
+from extract.progress import Progress
+from probing.evaluation.splits import Split, linked_groups
+from probing.probes.columns import fit_columns
+from probing.probes.features import Features
+from probing.shortcuts.retention import kept_shares, on_scale_of
+
+# A chunk's columns times the longer side of X bounds the memory of both its weights and its coefficients.
+CHUNK_CELLS = 2**23
+CHUNK_COLUMNS = (8, 512)
+
+
+@dataclass(frozen=True)
+class NoiseFloor:
+    """The shares of some features' coefficients that fits without random rows keep."""
+
+    shares: np.ndarray
+    """(replicates, folds, features)"""
+
+    @property
+    def retention(self) -> np.ndarray:
+        """(replicates, features) the same minimum over folds that the real hold-outs go through."""
+        return self.shares.min(axis=1)
+
+    def p_values(self, observed: np.ndarray) -> np.ndarray:
+        """(features,) the chance of a retention this low if datasets were random draws of rows.
+
+        The full fit is the same however rows are held out, so choosing features by it biases nothing. Every random
+        hold-out counts, not only each replicate's lowest: that union bound holds although real folds never overlap
+        and random ones may.
+        """
+        as_low = (self.shares <= observed).sum(axis=(0, 1))
+        return np.minimum(1, (1 + as_low) / (1 + len(self.shares)))
+
+    def q_values(self, observed: np.ndarray) -> np.ndarray:
+        """(features,) Benjamini-Hochberg adjusted p-values."""
+        return false_discovery_control(self.p_values(observed))
+
+
+def noise_floor(
+    probe: Any, X: Features, rows: pd.DataFrame, split: Split, features: np.ndarray, replicates: int, seed: int = 0
+) -> NoiseFloor:
+    """Refit a fitted linear probe without random rows, `replicates` times for each fold of the split."""
+    full = on_scale_of(probe, [probe])[0, features]
+    shares = []
+    with Progress("Noise floor", replicates * len(split.folds), "fits") as progress:
+        for chunk in random_hold_outs(rows, split, chunks(np.tile(np.arange(len(split.folds)), replicates), X), seed):
+            refitted = fit_columns(probe, X, rows["label"], chunk.train).probes
+            shares.append(kept_shares(full, on_scale_of(probe, refitted)[:, features]))
+            progress.update(len(refitted))
+    return NoiseFloor(np.concatenate(shares).reshape(replicates, len(split.folds), len(features)))
+
+
+def chunks(fits: np.ndarray, X: Features) -> list[np.ndarray]:
+    """The entries of `fits` in parts that are small enough to solve together on X."""
+    return np.array_split(fits, -(-len(fits) // np.clip(CHUNK_CELLS // max(X.shape), *CHUNK_COLUMNS)))
+
+
+def random_hold_outs(rows: pd.DataFrame, split: Split, parts: list[np.ndarray], seed: int) -> Iterator[Split]:
+    """For each part, which lists folds of the split, columns that leave out as many random rows of each class.
+
+    Groups stay whole. Each hold-out is drawn from all the rows: dealing out a partition would send a lone dataset of
+    benign and malicious twins back to its own fold every time, and make the floor equal to the retention.
+    """
+    random = np.random.default_rng(seed)
+    group, malicious = linked_groups(rows), rows["label"].to_numpy(dtype=bool)
+    sizes = np.stack([np.bincount(group, members).astype(int) for members in (~malicious, malicious)], axis=1)
+    quotas = np.stack([(split.train[members] == 0).sum(axis=0) for members in (~malicious, malicious)], axis=1)
+    for part in parts:
+        test = np.column_stack([_fill(sizes, quotas[fold], random)[group] for fold in part])
+        yield Split("random", [split.folds[fold] for fold in part], (~test).astype(np.float32), test)
+
+
+def _fill(sizes: np.ndarray, quota: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """(groups,) those taken when each, in random order, is taken if its (2,) class counts still fit the quota."""
+    taken = np.zeros(len(sizes), dtype=bool)
+    waiting = random.permutation(len(sizes))
+    while len(waiting := waiting[(sizes[waiting] <= quota).all(axis=1)]):
+        totals = sizes[waiting].cumsum(axis=0)
+        count = (totals <= quota).all(axis=1).sum()
+        taken[waiting[:count]] = True
+        quota, waiting = quota - totals[count - 1], waiting[count:]
+    return taken

@@ -1,0 +1,174 @@
+"""Remedies for dataset shortcuts. Each yields LODO logits, and learns nothing from the dataset that it scores."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from extract.errors import InputError
+from extract.progress import tracked
+from probing.evaluation.splits import Split, fold_names
+from probing.probes.columns import Fits, fit_columns
+from probing.probes.features import Features
+from probing.probes.registry import make_probe
+from probing.shortcuts.noise import chunks
+from probing.shortcuts.problem import Problem
+from probing.shortcuts.retention import Coefficients, kept_shares, on_scale_of, require_linear
+from probing.shortcuts.settings import MitigationSettings
+from probing.shortcuts.subspace import DatasetClassifier, project_out, random_subspace
+
+NamedScores = Iterator[tuple[str, np.ndarray]]
+"""Each variant's name and its (n,) held-out logits."""
+
+UNMITIGATED = "none"
+RANDOM_PROJECTION = "random subspace projected out"
+
+
+@dataclass(frozen=True)
+class Remedies:
+    """One method for each name in `MITIGATIONS`. One that these data do not allow raises InputError."""
+
+    problem: Problem
+    split: Split
+    settings: MitigationSettings
+
+    @cached_property
+    def plain_fits(self) -> Fits:
+        return self.problem.fit(self.split)[0]
+
+    def unmitigated(self) -> np.ndarray:
+        """(n,) the logits that the remedies are compared with."""
+        return self.split.held_out(self.plain_fits.scores(self.problem.X, self.split.test))
+
+    def reweighting(self) -> NamedScores:
+        """Give small datasets more say."""
+        datasets, train = self.problem.datasets, self.split.train
+        variants = {
+            "weights 1/n by dataset": evened(train, datasets),
+            "weights 1/sqrt(n) by dataset": evened(train, datasets, power=0.5),
+        }
+        if "category" in self.problem.rows and self.problem.rows["category"].notna().all():
+            variants["weights 1/n by category"] = evened(train, fold_names(self.problem.rows, "category").to_numpy())
+        return self._weighted(variants)
+
+    def balancing(self) -> NamedScores:
+        """Even out the classes inside each dataset, or drop rows of the larger class."""
+        problem, train = self.problem, self.split.train
+        order = np.random.default_rng(self.settings.seed).permutation(len(train))
+        return self._weighted(
+            {
+                "classes balanced within datasets": balanced_within(train, problem.datasets, problem.labels),
+                "larger class undersampled": undersampled(train, problem.labels, order),
+            }
+        )
+
+    def projection(self) -> NamedScores:
+        """Remove the directions that identify each fold's training datasets, and as a control random ones."""
+        X, datasets = self.problem.X, self.problem.datasets
+        if sparse.issparse(X):
+            raise InputError("It would make sparse features dense. Name dense ones with --features.")
+        ranks = [len(set(datasets[train > 0])) - 1 for train in self.split.train.T]
+        if min(ranks) < 1 or max(ranks) >= X.shape[1]:
+            raise InputError("It needs at least two datasets in each training fold, and more features than that.")
+        scores = np.full(len(datasets), np.nan)
+        for fold in self._folds("Projection"):
+            classifier = DatasetClassifier.fit(X, datasets, self.split.train[:, fold] > 0, self.settings.seed)
+            self._score_fold(fold, project_out(X, classifier.subspace()), scores)
+        yield "dataset subspace projected out", scores
+        random = np.random.default_rng(self.settings.seed)
+        for control in range(self.settings.controls):
+            # A random subspace owes nothing to the data, so all folds can share it and be solved together.
+            subspace = random_subspace(X.shape[1], max(ranks), random)
+            yield f"{RANDOM_PROJECTION} {control + 1}", self._scores(self.problem.probe, project_out(X, subspace))
+
+    def ablation(self) -> NamedScores:
+        """Zero the features that a LODO run inside each fold calls shortcuts."""
+        shortcuts, scores = self.shortcuts_by_fold(), self.unmitigated()
+        for fold in self._folds("Ablation"):
+            if len(shortcuts[fold]):
+                self._score_fold(fold, without_columns(self.problem.X, shortcuts[fold]), scores)
+        yield "shortcuts ablated", scores
+
+    def dann(self) -> NamedScores:
+        """A network trained against a dataset classifier, and as a control the same network without one."""
+        for name, probe in (("MLP", "mlp"), ("DANN", "dann")):
+            yield name, self._scores(make_probe(probe, random_state=self.settings.seed), self.problem.X)
+
+    def shortcuts_by_fold(self) -> list[np.ndarray]:
+        """Each fold's shortcuts, from its own training rows. A fit without two datasets serves both of their folds."""
+        require_linear(self.problem.probe)
+        problem, train, probes = self.problem, self.split.train, self.plain_fits.probes
+        tops = [Coefficients.of(probe, [], []).top(self.settings.top) for probe in probes]
+        retention = [np.full(len(top), np.inf) for top in tops]
+        pairs = [pair for pair in combinations(range(len(probes)), 2) if self._can_train_without(*pair)]
+        if not pairs:
+            raise InputError("It holds out two datasets at a time, and no two leave both classes to train on.")
+        parts = chunks(np.array(pairs), problem.X)
+        for part in tracked(parts, "Shortcuts inside each fold", len(parts), "chunks"):
+            inner = fit_columns(problem.probe, problem.X, problem.labels, train[:, part[:, 0]] * train[:, part[:, 1]])
+            for pair, refitted in zip(part, inner.probes, strict=True):
+                for fold in pair:
+                    full, without = on_scale_of(probes[fold], [probes[fold], refitted])[:, tops[fold]]
+                    retention[fold] = np.minimum(retention[fold], kept_shares(full, without))
+        return [top[kept < self.settings.retention_cut] for top, kept in zip(tops, retention, strict=True)]
+
+    def _can_train_without(self, first: int, second: int) -> bool:
+        remaining = self.problem.labels[self.split.train[:, first] * self.split.train[:, second] > 0]
+        return 0 < remaining.sum() < len(remaining)
+
+    def _folds(self, description: str) -> Iterator[int]:
+        return tracked(range(len(self.split.folds)), description, len(self.split.folds), "folds")
+
+    def _fit(self, probe: Any, X: Features, weights: np.ndarray) -> Fits:
+        return fit_columns(probe, X, self.problem.labels, weights, self.problem.datasets)
+
+    def _scores(self, probe: Any, X: Features, weights: np.ndarray | None = None) -> np.ndarray:
+        fits = self._fit(probe, X, self.split.train if weights is None else weights)
+        return self.split.held_out(fits.scores(X, self.split.test))
+
+    def _weighted(self, variants: dict[str, np.ndarray]) -> NamedScores:
+        for name, weights in variants.items():
+            yield name, self._scores(self.problem.probe, self.problem.X, weights)
+
+    def _score_fold(self, fold: int, X: Features, scores: np.ndarray) -> None:
+        test = np.flatnonzero(self.split.test[:, fold])
+        scores[test] = self._fit(self.problem.probe, X, self.split.train[:, [fold]]).scores(X[test])[:, 0]
+
+
+def evened(train: np.ndarray, keys: np.ndarray, power: float = 1.0) -> np.ndarray:
+    """(n, k) weights of 1 / (training rows with the same key) ** power. Totals are kept, so that C means the same."""
+    weights = train / np.maximum(_totals(train, keys), 1) ** power
+    return weights * (train.sum(axis=0) / weights.sum(axis=0))
+
+
+def balanced_within(train: np.ndarray, datasets: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """(n, k) weights under which each dataset keeps its total, and splits it evenly between the classes it has."""
+    in_dataset, in_class = _totals(train, datasets), _totals(train, datasets, labels)
+    return np.where(in_class < in_dataset, train * in_dataset / (2 * np.maximum(in_class, 1)), train)
+
+
+def undersampled(train: np.ndarray, labels: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """(n, k) weights that keep, of each class, only as many rows as the smaller has: those first in `order`."""
+    smaller = np.minimum(train[labels == 0].sum(axis=0), train[labels == 1].sum(axis=0))
+    turn = pd.DataFrame(train[order], index=order).groupby(labels[order]).cumsum().sort_index().to_numpy()
+    return train * (turn <= smaller)
+
+
+def without_columns(X: Features, columns: np.ndarray) -> Features:
+    """A copy of dense or sparse X in which these columns are zero."""
+    X = X.copy()
+    if sparse.issparse(X):
+        X.data[np.isin(X.indices, columns)] = 0
+        X.eliminate_zeros()
+    else:
+        X[:, columns] = 0
+    return X
+
+
+def _totals(train: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+    return pd.DataFrame(train).groupby(list(keys)).transform("sum").to_numpy()
