@@ -2,10 +2,15 @@
 
 import hashlib
 import json
+import reprlib
 from dataclasses import dataclass, field
 from typing import Any
 
-Message = dict[str, Any]
+from extract.errors import InputError
+from extract.limits import MAX_PROMPT_CHARACTERS, check_nesting
+from extract.prompts.messages import Message, standard_messages, standard_tools
+
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 @dataclass(frozen=True)
@@ -19,14 +24,8 @@ class Prompt:
 
     @classmethod
     def of(cls, value: "PromptLike") -> "Prompt":
-        """The prompt for a string, a list of messages, or a mapping with `messages` and `tools`."""
-        if isinstance(value, Prompt):
-            return value
-        if isinstance(value, str):
-            return cls([{"role": "user", "content": value}])
-        if isinstance(value, dict):
-            return cls(value["messages"], value.get("tools") or [])
-        return cls(value)
+        """The checked prompt for a string, a list of messages, or a mapping with `messages` and `tools`."""
+        return value if isinstance(value, Prompt) else cls.from_json(stored_form(value))
 
     @classmethod
     def from_json(cls, stored: str) -> "Prompt":
@@ -36,7 +35,7 @@ class Prompt:
     def to_json(self) -> str:
         """The stored form. Keys inside tools keep their order, because templates render it."""
         messages = [dict(sorted(message.items())) for message in self.messages]
-        return json.dumps({"messages": messages, "tools": self.tools}, ensure_ascii=False, separators=(",", ":"))
+        return _to_json({"messages": messages, "tools": self.tools})
 
     @property
     def text(self) -> str:
@@ -50,6 +49,39 @@ class Prompt:
 
 
 PromptLike = Prompt | str | list[Message] | dict[str, Any]
+
+
+def stored_form(value: PromptLike) -> str:
+    """Check a prompt and give its `to_json` form. A lone surrogate, which no tokenizer takes, becomes U+FFFD."""
+    if isinstance(value, str):
+        _check_length(value)
+        stored = f'{{"messages":[{{"content":{_to_json(value)},"role":"user"}}],"tools":[]}}'
+    else:
+        prompt = value if isinstance(value, Prompt) else _chat(value)
+        try:
+            stored = prompt.to_json()
+        except (TypeError, ValueError) as error:
+            raise InputError(f"tools and tool calls must hold only JSON values: {error}.") from None
+        _check_length(stored)
+    return stored if stored.isascii() else stored.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _chat(value: object) -> Prompt:
+    check_nesting(value)
+    if not isinstance(value, dict):
+        return Prompt(standard_messages(value))
+    if "role" in value:
+        return Prompt(standard_messages([value]))
+    if "messages" not in value:
+        raise InputError(f"a prompt that is an object needs 'messages'. Its keys are {reprlib.repr(list(value))}.")
+    system = standard_messages([{"role": "system", "content": value["system"]}]) if value.get("system") else []
+    tools = standard_tools(value.get("tools") or value.get("functions"))
+    return Prompt(system + standard_messages(value["messages"]), tools)
+
+
+def _check_length(text: str) -> None:
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise InputError(f"the prompt has {len(text):,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}.")
 
 
 def content_key(stored: str) -> str:

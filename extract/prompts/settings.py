@@ -1,0 +1,112 @@
+"""Where prompts come from, and how a table's columns become them."""
+
+import codecs
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal
+
+from extract.errors import InputError
+
+NO_COLUMN = "none"
+CONDITION = re.compile(r"^\s*(?P<column>.+?)\s*(?P<operator>==|!=|>=|<=|>|<|=)\s*(?P<value>.*?)\s*$")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnSettings:
+    """How tables are read. Common column names are found without help; `none` turns a column off."""
+
+    text: tuple[str, ...] = ()
+    """The prompt's column, or a template such as "{subject}: {body}". Several are joined by a blank line."""
+    chat: str | None = None
+    """A column of chat messages, which may be JSON inside a cell."""
+    system: str | None = None
+    """The column, or template, of the system prompt."""
+    tools: str | None = None
+    """The column of tool schemas."""
+    label: str | None = None
+    """The column of labels."""
+    label_all: Literal[0, 1] | None = None
+    """One label for every row: 1 is malicious and 0 benign."""
+    positive: tuple[str, ...] = ()
+    """The label values that mean malicious. Every other value is benign, unless `negative` is given."""
+    negative: tuple[str, ...] = ()
+    """The label values that mean benign."""
+    dataset: str | None = None
+    """The column, or template, that names each row's dataset. Without one, the file's name does."""
+    id: str | None = None
+    """The column, or template, of row ids. Without one, rows are numbered."""
+    group: str | None = None
+    """The column, or template, shared by rows that must stay on one side of a split."""
+    where: tuple[str, ...] = ()
+    """Conditions that a row must meet, such as "rating >= 2" or "language == en|de"."""
+    sample: int | None = None
+    """Keep at most this many rows of each file or hub dataset, drawn at random."""
+    sample_seed: int = 0
+    """The seed of that draw."""
+    empty: Literal["refuse", "skip", "keep"] = "refuse"
+    """What to do with a row whose prompt is empty."""
+    encoding: str = "utf-8"
+    """The encoding of text files."""
+    split: str | None = None
+    """A hub dataset's split. It may be left out if there is only one."""
+    subset: tuple[str, ...] = ()
+    """A hub dataset's configurations, read one after another."""
+
+    def __post_init__(self) -> None:
+        for name in ("text", "positive", "negative", "where", "subset"):
+            value = getattr(self, name)
+            object.__setattr__(self, name, tuple(map(str, value if isinstance(value, list | tuple) else [value])))
+        if self.label_all not in (None, 0, 1):
+            raise InputError(f"--label-all must be 0 or 1, not {self.label_all!r}.")
+        if self.label_all is not None and (self.label or self.positive or self.negative):
+            raise InputError("--label-all gives every row one label. Leave out --label, --positive and --negative.")
+        if self.text and self.chat:
+            raise InputError("Give --text or --chat, not both.")
+        if both := set(self.positive) & set(self.negative):
+            raise InputError(f"{min(both)!r} cannot be both positive and negative.")
+        if self.sample is not None and (self.sample < 1 or self.sample_seed < 0):
+            raise InputError("--sample must be at least 1, and --sample-seed at least 0.")
+        if unclear := [condition for condition in self.where if not CONDITION.fullmatch(condition)]:
+            raise InputError(f'--where takes a condition such as "rating >= 2", not {unclear[0]!r}.')
+        try:
+            codecs.lookup(self.encoding)
+        except LookupError:
+            raise InputError(f"{self.encoding!r} is not an encoding. Try utf-8, utf-16 or cp1252.") from None
+
+
+@dataclass(frozen=True)
+class Source(ColumnSettings):
+    """One file, folder or hub dataset, and how to read it."""
+
+    path: str
+    """A file, a folder of files, a hub dataset such as `owner/name`, or a YAML file whose `data` lists more."""
+    name: str | None = None
+    """The dataset's name, in place of the file's."""
+    category: str | None = None
+    """The category of every row, for leave-one-category-out."""
+    licence: str | None = None
+    """The publisher's terms, for the record."""
+    system_text: str | None = None
+    """One system prompt for every row."""
+    revision: str | None = None
+    """A hub dataset's branch, tag or commit."""
+    files: tuple[str, ...] = ()
+    """Patterns of the files to read directly, in place of `split`, for a hub dataset whose card misdescribes them."""
+    layout: Literal["bipia", "injecagent"] | None = None
+    """Build the prompts from a clone of this benchmark's repository, which `path` names."""
+    keep: tuple[str, ...] | None = None
+    """The extra columns to keep. All are kept by default."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "path", str(self.path))
+        if not self.path.strip():
+            raise InputError("A data source needs a path.")
+
+
+def sources(data: Iterable[str | Path], columns: ColumnSettings) -> list[Source]:
+    """The sources for a command's DATA arguments and its column flags."""
+    flags = {setting.name: getattr(columns, setting.name) for setting in fields(ColumnSettings)}
+    return [Source(str(path), **flags) for path in data]
