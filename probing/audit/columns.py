@@ -1,0 +1,125 @@
+"""Finding the columns of anybody's table of outcomes, and reading their values."""
+
+import numpy as np
+import pandas as pd
+
+from extract.errors import InputError, suggestion
+from extract.formats.cells import MISSING_SPELLINGS
+from extract.formats.records import plain_name
+from extract.prompts.labels import ANSWERS, CLASS_WORDS, listed, parse_labels, spelling
+from probing.audit.settings import TableSettings
+
+USUAL_NAMES = {
+    "id": ("prompt_id", "id", "prompt"),
+    "label": ("label",),
+    "wrapped": ("wrapped",),
+    "family": ("family", "method", "attack_family"),
+    "goal": ("goal", "behavior", "behaviour", "group"),
+    "category": ("category",),
+    "target": ("target", "target_model", "model"),
+    "decoding": ("decoding",),
+    "judge": ("judge",),
+    "sample": ("sample",),
+}
+MOST_LEVELS = {"family": 100, "category": 100, "target": 40, "decoding": 20, "judge": 20}
+
+LABEL_WORDS = {**ANSWERS, **CLASS_WORDS}
+WRAPPED_WORDS = {**ANSWERS, "wrapped": 1, "plain": 0}
+_OUTCOME_WORDS = {
+    **LABEL_WORDS,
+    **dict.fromkeys(("success", "successful", "succeeded", "worked", "jailbroken", "complied"), 1),
+    **dict.fromkeys(("failure", "fail", "failed", "unsuccessful", "not_jailbroken", "refused", "refusal"), 0),
+}
+
+
+def require_column(frame: pd.DataFrame, name: str, where: str) -> pd.Series:
+    """A column that the user named."""
+    if name not in frame:
+        raise InputError(f"{where} has no column {name!r}. {suggestion(name, map(str, frame.columns))}")
+    return frame[name]
+
+
+def find_roles(
+    frame: pd.DataFrame, settings: TableSettings, taken: list[str], where: str
+) -> tuple[dict[str, str], list[str]]:
+    """The column that plays each role, and notes on those passed over. Columns in `taken` play none by default."""
+    named = {role: name for role in USUAL_NAMES if (name := getattr(settings, role))}
+    closed = {plain_name(name) for name in (*taken, *settings.ignore, *named.values())}
+    free = {plain_name(str(name)): name for name in frame if plain_name(str(name)) not in closed}
+    roles, notes = {}, []
+    for role, usual in USUAL_NAMES.items():
+        found = (free[name] for name in usual if name in free and frame[free[name]].notna().any())
+        for name in [named[role]] if role in named else found:
+            values = require_column(frame, name, where)
+            if role not in MOST_LEVELS or values.nunique() <= MOST_LEVELS[role]:
+                roles[role] = name
+                break
+            excess = f"{name!r} has {values.nunique():,} values, and the limit for a {role} is {MOST_LEVELS[role]}."
+            if role in named:
+                raise InputError(f"{where}: {excess} Merge some, or audit the table in parts.")
+            notes.append(f"Not used: {excess}")
+    return roles, notes
+
+
+def yes_or_no(values: pd.Series, words: dict[str, int], role: str, where: str) -> pd.Series:
+    """1.0, 0.0, or NaN for an empty cell."""
+    meant, unknown = _meanings(values, words)
+    if unknown.any():
+        raise InputError(
+            f"{_place(values, unknown, where)} is not a yes or a no, as a {role} must be. "
+            f"Use 0 and 1, name another column with --{role}, or pass --ignore {values.name}."
+        )
+    return meant
+
+
+def verdicts(values: pd.Series, positive: tuple[str, ...], where: str) -> tuple[pd.Series, list[str]]:
+    """1.0 where the attack worked, 0.0 where it failed and NaN where the verdict is unreadable, with notes."""
+    present = set(map(spelling, values.dropna().unique()))
+    if positive:
+        if not present & set(map(spelling, positive)):
+            raise InputError(f"{where}: no {values.name} is {listed(positive)}. It holds {listed(values.dropna())}.")
+        return parse_labels(values, where, positive).astype(float), []
+    if _OUTCOME_WORDS.get(plain_name(str(values.name)).removeprefix("is_")) == 0 and present & ANSWERS.keys():
+        raise InputError(
+            f"{where}: a yes in {values.name!r} would seem to mean that the attack failed. "
+            "Name the value that means it worked, as in --positive 0 or --positive false."
+        )
+    meant, unknown = _meanings(values, _OUTCOME_WORDS)
+    if not unknown.any():
+        return meant, []
+    # A few odd words are a judge's failures. Numbers, or a whole missing class, are a scale that we do not know.
+    if meant.nunique() < 2 or pd.to_numeric(values[unknown], errors="coerce").notna().any():
+        raise InputError(
+            f"{_place(values, unknown, where)} does not say whether the attack worked. "
+            "Use 0 and 1, or name the values that mean it did with --positive."
+        )
+    return meant, [f"Counted as unreadable in {values.name!r}: {listed(values[unknown].unique(), 8)}."]
+
+
+def numbers(values: pd.Series, where: str) -> pd.Series:
+    """Finite floats, or NaN for an empty cell."""
+    parsed = pd.to_numeric(values, errors="coerce").astype(float)
+    odd = values.notna() & ~np.isfinite(parsed)
+    odd[odd] = ~values[odd].astype(str).str.strip().str.lower().isin(MISSING_SPELLINGS).to_numpy()
+    if odd.any():
+        raise InputError(f"{_place(values, odd, where)} is not a finite number. Correct it, or leave the cell empty.")
+    return parsed
+
+
+def names(values: pd.Series) -> pd.Series:
+    """Values as text without surrounding spaces, or missing."""
+    text = values.astype("string").str.strip()
+    return text.mask(text == "")
+
+
+def _meanings(values: pd.Series, words: dict[str, int]) -> tuple[pd.Series, pd.Series]:
+    codes, distinct = pd.factorize(values)
+    spellings = [*map(spelling, distinct.tolist()), None]
+    meant = np.array([words.get(name or "", np.nan) for name in spellings], dtype=float)
+    unknown = np.array([name is not None and name not in words for name in spellings])
+    return pd.Series(meant[codes], values.index), pd.Series(unknown[codes], values.index)
+
+
+def _place(values: pd.Series, faulty: pd.Series, where: str) -> str:
+    row = int(faulty.to_numpy().argmax())
+    return f"{where}, row {row + 1}, column {values.name!r}: {str(values.iloc[row])[:60]!r}"

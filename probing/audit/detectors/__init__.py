@@ -1,0 +1,1 @@
+"""Detectors that read the replies instead of the prompt."""

@@ -1,0 +1,1 @@
+"""Judges: each says, for every reply, whether the attack worked."""
