@@ -27,7 +27,7 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
 
     @abstractmethod
     def fit_columns(self, X: Features, y: np.ndarray, weights: np.ndarray, datasets: Any = None) -> list[Self]:
-        """One fitted copy per column. Call it through `columns.fit_columns`, which checks y and weights, both (n, k)."""
+        """One fitted copy per column. `columns.fit_columns` calls this, having checked y and weights (n, k)."""
 
     @abstractmethod
     def _logits(self, X: Features) -> np.ndarray:

@@ -29,7 +29,7 @@ class Fits:
 
     def scores(self, X: Any, mask: np.ndarray | None = None) -> np.ndarray:
         """(n, k) logits. With a mask (n, k), entries outside it may be NaN."""
-        X = as_features(X)
+        X = _prepared(X, self.probes[0]) if self.probes else X
         if self.probes and all(isinstance(probe, LinearProbe) for probe in self.probes):
             return self._linear_scores(X)
         scores = np.full((X.shape[0], len(self.probes)), np.nan)
@@ -54,7 +54,7 @@ def fit_columns(probe: Any, X: Any, y: ArrayLike, weights: ArrayLike, datasets: 
     A row of weight 0 takes no part in that fit. A probe with its own `fit_columns` shares work between the fits.
     """
     shares_work = hasattr(probe, "fit_columns")
-    X = as_features(X, keep_tensor=shares_work)
+    X = _prepared(X, probe, keep_tensor=shares_work)
     positive, weights = checked_columns(y, weights, X.shape[0])
     datasets = None if datasets is None else np.asarray(datasets)
     if shares_work:
@@ -69,6 +69,10 @@ def logits_of(classifier: Any, X: Features) -> np.ndarray:
         return np.ravel(classifier.decision_function(X))
     probability = np.asarray(classifier.predict_proba(X), dtype=np.float64)[:, 1]
     return logit(probability.clip(SMALLEST_PROBABILITY, 1 - SMALLEST_PROBABILITY))
+
+
+def _prepared(X: Any, probe: Any, keep_tensor: bool = False) -> Features:
+    return X if getattr(probe, "takes_blocks", False) else as_features(X, keep_tensor)
 
 
 def _fit_one(template: Any, X: Features, positive: np.ndarray, weights: np.ndarray, datasets: np.ndarray | None) -> Any:

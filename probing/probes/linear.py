@@ -1,13 +1,18 @@
 """Probes whose logit is a weighted sum of the features."""
 
+import warnings
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
 
 from probing.probes.base import Probe
 from probing.probes.features import Features, row_blocks, unit_rows
+
+if TYPE_CHECKING:
+    from probing.probes.solver.workspace import Line
 
 
 class LinearProbe(Probe):
@@ -18,9 +23,10 @@ class LinearProbe(Probe):
     intercept_: np.ndarray
     """(1,)"""
     scale_: np.ndarray
-    """(d,) what training divided each feature by, so `coef_ * scale_` is comparable across features."""
+    """(d,) what training divided each feature by. For the logistic probe, `coef_ * scale_` is standardised."""
     unit_rows_: bool
     """Whether rows are scaled to unit length, as they are by a probe that was trained on sparse features."""
+    n_iter_: int
 
     def contributions(self, X: Any) -> Features:
         """(n, d) each feature's part of the logit, sparse if X is. A row's sum plus `intercept_` is its logit."""
@@ -34,15 +40,25 @@ class LinearProbe(Probe):
     def _logits(self, X: Features) -> np.ndarray:
         return linear_logits([self], X)[:, 0]
 
-    def _fitted_line(self, X: Features, coef: np.ndarray, intercept: float, scale: np.ndarray, **state: Any) -> Self:
-        return self.fitted_copy(
-            X.shape[1],
-            coef_=coef[None],
-            intercept_=np.array([intercept], dtype=np.float64),
-            scale_=scale,
-            unit_rows_=sparse.issparse(X),
-            **state,
-        )
+    def _fitted_lines(self, X: Features, lines: Sequence["Line"]) -> list[Self]:
+        if unfinished := [line.steps for line in lines if not line.converged]:
+            warnings.warn(
+                f"{len(unfinished)} of {len(lines)} fits of {self} did not converge in {max(unfinished)} steps. "
+                "Their scores are approximate. A lower C or a higher max_iter helps the logistic probe.",
+                ConvergenceWarning,
+                stacklevel=4,
+            )
+        return [
+            self.fitted_copy(
+                X.shape[1],
+                coef_=line.coef[None],
+                intercept_=np.array([line.intercept]),
+                scale_=line.scale,
+                unit_rows_=sparse.issparse(X),
+                n_iter_=line.steps,
+            )
+            for line in lines
+        ]
 
 
 def linear_logits(probes: Sequence[LinearProbe], X: Features) -> np.ndarray:

@@ -1,11 +1,9 @@
 """The logistic probe."""
 
-import warnings
 from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
-from sklearn.exceptions import ConvergenceWarning
 
 from probing.probes.base import require_positive
 from probing.probes.features import Features
@@ -25,8 +23,6 @@ class LogisticProbe(LinearProbe):
         device: "cpu", "cuda", "cuda:1"..., or "auto" for a GPU when there is one and the problem repays starting it.
     """
 
-    n_iter_: int
-
     def __init__(self, C: float | None = None, tol: float = 1e-3, max_iter: int = 1000, device: str = "auto") -> None:
         self.C = C
         self.tol = tol
@@ -35,17 +31,11 @@ class LogisticProbe(LinearProbe):
 
     def fit_columns(self, X: Features, y: np.ndarray, weights: np.ndarray, datasets: Any = None) -> list[Self]:
         # Imported here so that scoring never waits for torch to load.
-        from probing.probes.solver.folds import solve_folds
         from probing.probes.solver.lbfgs import Target
+        from probing.probes.solver.logistic import logistic_lines
 
         C = self.C if self.C is not None else SPARSE_C if sparse.issparse(X) else DENSE_C
         require_positive(C=C, tol=self.tol, max_iter=self.max_iter)
-        lines = solve_folds(X, y, weights, Target(float(C), self.tol, self.max_iter), self.device)
-        if unfinished := sum(not line.converged for line in lines):
-            warnings.warn(
-                f"{unfinished} of {len(lines)} logistic fits did not converge in {self.max_iter} steps. "
-                "Lower C, or raise max_iter.",
-                ConvergenceWarning,
-                stacklevel=3,
-            )
-        return [self._fitted_line(X, line.coef, line.intercept, line.scale, n_iter_=line.steps) for line in lines]
+        return self._fitted_lines(
+            X, logistic_lines(X, y, weights, Target(float(C), self.tol, self.max_iter), self.device)
+        )

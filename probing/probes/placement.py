@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from extract.devices import pick_device
 from probing.probes.features import Features, is_tensor
 
 # Values read per pass, summed over fits, below which a CPU finishes before CUDA has started.
@@ -22,7 +23,7 @@ def device_for(X: Features, fits: int, name: str) -> torch.device:
     work = (X.numel() if is_tensor(X) else X.size) * max(fits, 8)
     if name == "auto" and work < SMALL_WORK and not torch.cuda.is_initialized():
         return torch.device("cpu")
-    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    device = pick_device(name)
     # Apple's GPUs have no float64.
     return device if device.type == "cuda" else torch.device("cpu")
 

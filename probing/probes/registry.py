@@ -21,7 +21,7 @@ PROBES = {
     "logistic": "probing.probes.logistic:LogisticProbe",
     "xgboost": "probing.probes.trees:XGBoostProbe",
     "lpm": "probing.probes.prototypes:PrototypeProbe",
-    "mean-difference": "probing.probes.mean_difference:MeanDifferenceProbe",
+    "mean-difference": "probing.probes.prototypes:MeanDifferenceProbe",
     "mlp": "probing.probes.mlp:MLPProbe",
     "dann": "probing.probes.mlp:DANNProbe",
 }

@@ -21,12 +21,13 @@ SHARED_SCALE_RANGE = 2
 class DenseDesign:
     """X (n, d) as k fits see it: each feature divided by its deviation under that fit's weights (k, n).
 
+    Without `standardise`, all features are divided by one number, which brings their total variance to one.
     The scaling is applied to the coefficients. X may lie in host memory, and is then sent to the device in blocks.
     """
 
     history = 8
 
-    def __init__(self, X: Tensor, weights: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, X: Tensor, weights: Tensor, dtype: torch.dtype, standardise: bool) -> None:
         self.X, self.width, self.dtype, self.device = X, X.shape[1], dtype, weights.device
         # A median is one of the values, so a feature that is constant in the first fit becomes exactly zero.
         trained = weights[0].nonzero()[:, 0]
@@ -35,7 +36,10 @@ class DenseDesign:
         offset, deviation = self._moments(weights)
         self.mean = self.origin + offset
         varies = deviation > len(X) * torch.finfo(torch.float64).eps * self.mean.abs()
-        self.scale = torch.where(varies, deviation, 1)
+        self.deviation = deviation
+        if not standardise:
+            deviation = vector_norm(deviation * varies, dim=1, keepdim=True).expand_as(deviation)
+        self.scale = torch.where(varies | (deviation > 0) & (not standardise), deviation, 1)
         self.inverse_scale = (varies / self.scale).to(dtype)
         self.precise = (offset.abs() <= LARGEST_OFFSET * deviation).all(dim=1)
 
@@ -75,6 +79,10 @@ class DenseDesign:
 
         inverse = shared_inverse(standardised, curvature.mean(dim=0), self.width, 1 / C)
         return lambda gradients, fits: inverse(gradients * conversion[fits]).mul_(conversion[fits])
+
+    def total_variance(self, shares: Tensor, means: Tensor) -> Tensor:
+        """(k, 1) the sum of the features' variances, under the weights that this design was made for."""
+        return (self.deviation * self.inverse_scale).square().sum(dim=1, keepdim=True)
 
     def raw_lines(self, parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Coefficients (k, d) and intercepts (k,) for X as it was given, and the scales (k, d), in float64."""

@@ -15,7 +15,7 @@ NOISE_DAMPING = 0.05
 def shared_inverse(
     features: Callable[[Tensor], Tensor], curvature: Tensor, width: int, penalty: float
 ) -> Callable[[Tensor], Tensor]:
-    """Multiplication of (a, d) by about the inverse of  Z' diag(curvature) Z + penalty,  where features(rows) is Z[rows]."""
+    """Multiplies (a, d) by about the inverse of  Z' diag(curvature) Z + penalty.  features(rows) gives Z[rows]."""
     kind = curvature.device.type
     trained = int((curvature > 0).sum())
     if width <= min(trained, LARGEST_SIDE[kind]):

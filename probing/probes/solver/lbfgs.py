@@ -129,7 +129,7 @@ class _Search:
         self.pairs = [*self.pairs, pair][-self.design.history :]
 
     def result(self, chosen: Tensor) -> Tensor:
-        """The chosen fits' parameters. Rows that all look alike get zeros, or rounding would rank one fold over another."""
+        """The chosen fits' parameters: zeros if all rows look alike, lest rounding rank one fold over another."""
         logits, trained = self.wrongness[chosen] * self.signs[chosen], self.weights[chosen] > 0
         alike = torch.where(trained, logits, math.inf).amin(dim=1) == torch.where(trained, logits, -math.inf).amax(
             dim=1

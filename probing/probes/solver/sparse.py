@@ -84,6 +84,10 @@ class SparseDesign:
         diagonal = spread.clamp_(min=0).add_(1 / C)
         return lambda gradients, running: gradients / diagonal[torch.searchsorted(fits, running)]
 
+    def total_variance(self, shares: Tensor, means: Tensor) -> Tensor:
+        """(k, 1) the sum of the features' variances, for rows' shares (k, n) that give these means (k, d)."""
+        return ((shares * (self.inverse_lengths > 0)).sum(dim=1) - means.square().sum(dim=1)).clamp(min=0)[:, None]
+
     def raw_lines(self, parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Coefficients (k, d), intercepts (k,) and scales (k, d), which are all one."""
         coefficients = parameters[:, :-1].double()

@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler, normalize
 from extract.errors import InputError
 from probing.probes.columns import fit_columns
 from probing.probes.logistic import LogisticProbe
-from probing.probes.solver import dense, folds, hessian
+from probing.probes.solver import dense, hessian, workspace
 from probing.probes.solver import sparse as sparse_design
 from tests.probing.probes.data import activations, leave_one_out, sae_features
 
@@ -86,7 +86,7 @@ def test_features_that_are_collinear_in_one_fold_share_their_weight_even_at_larg
 
 @pytest.mark.parametrize("make", [activations, sae_features])
 def test_many_columns_of_fractional_weights_and_own_labels_are_solved_in_chunks(make, monkeypatch):
-    monkeypatch.setattr(folds, "CHUNK_FITS", (4, 4))
+    monkeypatch.setattr(workspace, "CHUNK_FITS", (4, 4))
     monkeypatch.setattr(dense, "CPU_BLOCK_VALUES", 3000)
     monkeypatch.setitem(sparse_design.TILE_VALUES, "cpu", 1000)
     X, y, _ = make()
