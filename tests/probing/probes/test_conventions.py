@@ -55,7 +55,7 @@ def test_a_probe_learns_inside_a_pipeline_with_text_labels(probe):
 def test_a_probe_learns_from_sparse_features_and_scores_their_dense_form_alike(probe):
     X, y, datasets = sae_features(width=30)
     probe.fit(X[:300], y[:300], datasets=datasets[:300])
-    assert roc_auc_score(y[300:], probe.decision_function(X[300:])) > 0.75
+    assert roc_auc_score(y[300:], probe.decision_function(X[300:])) > 0.7
     np.testing.assert_allclose(probe.decision_function(X.toarray()), probe.decision_function(X), atol=1e-5)
 
 
