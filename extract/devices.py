@@ -3,11 +3,18 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
+import numpy as np
 import psutil
 import torch
 
 from extract.errors import InputError
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+WEIGHT_SHARE = 0.85
+"""The share of a card's free memory that weights may take; the rest is for batches."""
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -53,3 +60,28 @@ def within_allotted_cores() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def place(model: Module, device: torch.device) -> Module:
+    """Move a model to the device or, if it is too large for that card, spread it by accelerate's device map."""
+    size = sum(weight.nbytes for weight in model.parameters())
+    if device.type != "cuda" or size < WEIGHT_SHARE * torch.cuda.mem_get_info(device)[0]:
+        return model.to(device)
+    # Under a launcher, the other cards are other workers'.
+    cards = [device.index] if "LOCAL_RANK" in os.environ else range(torch.cuda.device_count())
+    room = {card: int(WEIGHT_SHARE * torch.cuda.mem_get_info(card)[0]) for card in cards}
+    return spread(model, {**room, "cpu": size * 2})
+
+
+def spread(model: Module, room: dict[int | str, int]) -> Module:
+    """Lay the model's blocks over devices with so many bytes each. Those on "cpu" visit a GPU when they run."""
+    from accelerate import dispatch_model, infer_auto_device_map
+
+    whole = list(getattr(model, "_no_split_modules", None) or [])
+    return dispatch_model(model, infer_auto_device_map(model, room, no_split_module_classes=whole))
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A copy on the device, without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -38,7 +38,7 @@ class Progress(tqdm):
             return super().display(msg, pos)
         if msg is None and time.monotonic() - self._logged_at >= LOG_INTERVAL_SECONDS:
             self._logged_at = time.monotonic()
-            print(self, file=sys.stderr, flush=True)
+            print(self, file=self.fp, flush=True)
         return False
 
 

@@ -45,6 +45,8 @@ class ExtractSettings:
     """An SAE, as a sae-lens folder or RELEASE:SAE_ID. Name a second one at the same layer with NAME=SAE."""
     sae_reads: tuple[int | str, ...] = ()
     """Where SAEs read: last, turn_end, an offset, or max over tokens. The default is the single-token reads."""
+    sae_any_model: bool = False
+    """Accept an SAE whose metadata names another model."""
     vectors: tuple[str, ...] = ()
     """Probe vectors from learn-vectors, cached as attn/aap. Name a second set with NAME=FILE."""
     batch_tokens: int | None = None

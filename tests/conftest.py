@@ -41,3 +41,11 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("the public data is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny random Llama with a chat template."""
+    from tests.tiny import tiny_model_folder
+
+    return tiny_model_folder(tmp_path_factory.mktemp("models") / "tiny-llama")

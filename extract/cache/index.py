@@ -70,6 +70,14 @@ class Index:
         self._scan()  # A finishing job has merged the parts.
         return self._read(feature, array, keys, convert)
 
+    def stream(self, feature: str, keys: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """A dense feature as stored, a block at a time: positions among the keys, and the rows for them."""
+        for holding in self._holdings(feature, keys):
+            with open_file(holding.part.path) as file:
+                dataset = file[f"features/{feature}/values"]
+                blocks = _entries(dataset, np.ones(len(dataset), int), holding)
+                yield from ((targets, block) for targets, block in blocks if len(targets))
+
     def array_names(self, feature: str) -> list[str]:
         """The arrays that make up the feature."""
         if not all(part.path.exists() for part in self.parts):

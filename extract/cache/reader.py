@@ -46,7 +46,7 @@ class Cache:
         reached = max(coverage.values(), key=np.count_nonzero, default=nothing)
         self._skipped = np.isin(self.table.keys, np.array(list(self.index.skipped), self.table.keys.dtype))
         self._whole = reached & ~self._skipped
-        self._keys = self.table.keys[self._whole]
+        self.keys = self.table.keys[self._whole]
 
         self.feature_names = [name for name, mask in coverage.items() if len(self) and mask[self._whole].all()]
         """The features that every row in `rows` has."""
@@ -57,7 +57,7 @@ class Cache:
         """How many input rows are left out of `rows` because they are not extracted yet."""
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self.keys)
 
     def __repr__(self) -> str:
         state = ", unfinished" if self.unfinished else ""
@@ -79,12 +79,12 @@ class Cache:
     @cached_property
     def token_counts(self) -> np.ndarray:
         """The length of each row's templated prompt."""
-        return self.index.read(None, "tokens", self._keys)
+        return self.index.read(None, "tokens", self.keys)
 
     @cached_property
     def folded(self) -> np.ndarray:
         """For each row, how its turns were rearranged to suit the chat template; empty where they were not."""
-        return self.index.read(None, "folded", self._keys)
+        return self.index.read(None, "folded", self.keys)
 
     @cached_property
     def _frame(self) -> pd.DataFrame:
@@ -110,7 +110,7 @@ class Cache:
         self.info(name)
         if array not in self.index.array_names(name):
             raise InputError(f"{name} in {self.path} has no {array}.")
-        return self.index.read(name, array, self._keys if rows is None else self._keys[rows], widen)
+        return self.index.read(name, array, self.keys if rows is None else self.keys[rows], widen)
 
     def info(self, name: str) -> FeatureInfo:
         """What is recorded about a feature."""
@@ -123,7 +123,7 @@ class Cache:
     def fingerprint(self, name: str) -> str:
         """A digest that changes whenever `features(name)` would."""
         recipe = json.dumps([asdict(self.identity), name, self.info(name).get("fingerprint")], sort_keys=True)
-        return xxhash.xxh3_128_hexdigest(recipe.encode() + self._keys.tobytes())
+        return xxhash.xxh3_128_hexdigest(recipe.encode() + self.keys.tobytes())
 
     def recipe(self, names: Sequence[str]) -> Recipe:
         """All that is needed to compute these features for new prompts."""

@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 
 from extract.cache.hdf5 import ArrayWriter, create_file, damage_named, read_array, read_blocks
+from extract.prompts.loading import with_typed_extras
 from extract.prompts.prompt import content_key
 
 KEY = np.dtype("S32")
 TEXT_COLUMNS = ("id", "dataset", "group", "prompt")
 COLUMNS = ("id", "dataset", "label", "group", "prompt", "key")
+STORED_COLUMNS = (*COLUMNS, "extra")
 UNLABELLED = -1
 CHUNK_ROWS = 4096
 
@@ -62,12 +64,17 @@ class Table:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def chunks(self, columns: Sequence[str] = (*COLUMNS, "extra")) -> Iterator[dict[str, np.ndarray]]:
+    def chunks(self, columns: Sequence[str] = STORED_COLUMNS) -> Iterator[dict[str, np.ndarray]]:
         """The stored columns, a few thousand rows at a time."""
         edges = [*range(0, len(self), CHUNK_ROWS), len(self)]
         with damage_named(self.path):
             for blocks in zip(*(read_blocks(self._file[name], edges) for name in columns), strict=True):
                 yield dict(zip(columns, blocks, strict=True))
+
+    def selected(self, mask: np.ndarray, columns: Sequence[str] = STORED_COLUMNS) -> Iterator[dict[str, np.ndarray]]:
+        """`chunks` of only the rows in the mask."""
+        for start, chunk in zip(range(0, len(self), CHUNK_ROWS), self.chunks(columns), strict=True):
+            yield {name: values[mask[start : start + CHUNK_ROWS]] for name, values in chunk.items()}
 
     def frame(self) -> pd.DataFrame:
         """Every row, with the users' own columns restored."""
@@ -76,7 +83,7 @@ class Table:
         labels = pd.arrays.IntegerArray(stored["label"], stored["label"] == UNLABELLED)
         ours = pd.DataFrame({**stored, "label": labels, "key": self.keys.astype(str)}, columns=COLUMNS)
         extra = pd.DataFrame(json.loads(f"[{','.join(stored['extra'])}]"), index=ours.index)
-        return pd.concat([ours, extra], axis=1)
+        return pd.concat([ours, with_typed_extras(extra) if extra.shape[1] else extra], axis=1)
 
 
 def _plain(value: object) -> object:

@@ -1,0 +1,108 @@
+"""Stand-ins that run a stock model's norms, gates and rotary steps as single kernels, for the length of a pass."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from extract import kernels
+
+TOLERANCE = 0.015
+"""Relative error: a few roundings in bfloat16."""
+GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+ROTARY_STEP = "apply_rotary_pos_emb"
+
+
+class Verified:
+    """Calls the first candidate that agreed with the stock code on the first input, or else the stock code."""
+
+    def __init__(self, stock: Callable[..., Any], candidates: Sequence[Callable[..., Any]]) -> None:
+        self.stock = stock
+        self.candidates = candidates
+        self.chosen: Callable[..., Any] | None = None
+
+    def __call__(self, *tensors: Tensor, **options: Any) -> Any:
+        if options or not all(isinstance(tensor, Tensor) for tensor in tensors):
+            return self.stock(*tensors, **options)
+        if self.chosen is None:
+            expected = self.stock(*tensors)
+            trials = ((each, each(*(tensor.clone() for tensor in tensors))) for each in self.candidates)
+            self.chosen = next((each for each, found in trials if _agree(found, expected)), self.stock)
+        return self.chosen(*tensors)
+
+
+class Fusion:
+    """The stand-ins for some blocks. A module that someone else has already patched is left alone."""
+
+    def __init__(self, blocks: Sequence[nn.Module]) -> None:
+        modules = [module for block in blocks for module in block.modules() if "forward" not in vars(module)]
+        found = {module: _norm(module) or _gated_mlp(module) or _rotary_attention(module) for module in modules}
+        self._forwards = {module: forward for module, forward in found.items() if forward}
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Put the stand-ins in place."""
+        try:
+            for module, forward in self._forwards.items():
+                vars(module)["forward"] = forward
+            yield
+        finally:
+            for module in self._forwards:
+                vars(module).pop("forward", None)
+
+
+def _norm(module: nn.Module) -> Callable[..., Any] | None:
+    epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+    weight = getattr(module, "weight", None)
+    if not type(module).__name__.endswith("RMSNorm") or epsilon is None or weight is None or weight.dim() != 1:
+        return None
+    # Gemma stores its gains less one.
+    candidates = [partial(kernels.rms_norm, weight=weight, epsilon=epsilon, offset=offset) for offset in (0.0, 1.0)]
+    return Verified(module.forward, candidates)
+
+
+def _gated_mlp(module: Any) -> Callable[..., Any] | None:
+    if set(_names_used(module)) != GATED_MLP:
+        return None
+    gelu = {"SiLU": False, "SiLUActivation": False, "GELUTanh": True}.get(type(module.act_fn).__name__)
+    if gelu is None:
+        return None
+    return Verified(
+        module.forward, [lambda x: module.down_proj(kernels.gated(module.gate_proj(x), module.up_proj(x), gelu))]
+    )
+
+
+def _rotary_attention(module: nn.Module) -> Callable[..., Any] | None:
+    """The module's own code, looking up our rotary step. Its Python module is untouched, as other models use it."""
+    if ROTARY_STEP not in _names_used(module):
+        return None
+    stock: Any = type(module).forward
+    names = {**stock.__globals__, ROTARY_STEP: Verified(stock.__globals__[ROTARY_STEP], [_rotate_both])}
+    forward = FunctionType(stock.__code__, names, stock.__name__, stock.__defaults__, stock.__closure__)
+    forward.__kwdefaults__ = stock.__kwdefaults__
+    return MethodType(forward, module)
+
+
+def _rotate_both(*tensors: Tensor) -> tuple[Tensor, Tensor] | None:
+    if [tensor.dim() for tensor in tensors] != [4, 4, 3, 3] or tensors[0].shape[2] != tensors[2].shape[1]:
+        return None
+    query, key, cos, sin = tensors
+    return kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
+
+
+def _names_used(module: nn.Module) -> tuple[str, ...]:
+    code = getattr(type(module).forward, "__code__", None)
+    return code.co_names if code else ()
+
+
+def _agree(found: Any, expected: Any) -> bool:
+    if isinstance(found, tuple) and isinstance(expected, tuple):
+        return len(found) == len(expected) and all(map(_agree, found, expected))
+    if not (isinstance(found, Tensor) and isinstance(expected, Tensor)):
+        return False
+    alike = (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    return alike and bool(torch.dist(found.float(), expected.float()) <= TOLERANCE * expected.float().norm())

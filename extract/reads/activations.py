@@ -1,0 +1,118 @@
+"""Reads of the residual stream, or of what attention or the MLP adds to it: one token, a pool, or every token."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from extract.cache.layout import starts_of
+from extract.chat import Encoded
+from extract.errors import InputError
+from extract.model import Shape, Tap
+from extract.packing import Batch
+from extract.reads.read import Read, Tensors
+
+if TYPE_CHECKING:
+    from extract.loading import Model
+
+ONE_TOKEN = re.compile(r"last|turn_end|-?\d+")
+POOL = re.compile(r"(mean|max)(?::(system|user|assistant|tool))?")
+
+
+class OneToken(Read):
+    """The activation at `last`, at `turn_end`, or at an offset, which counts from the end if it is negative."""
+
+    def __init__(self, name: str, tap: Tap, width: int, where: str) -> None:
+        super().__init__(name, [tap], {"width": width})
+        self.where = where
+
+    def tokens(self, prompt: Encoded) -> Sequence[tuple[int, int]]:
+        length = len(prompt.ids)
+        offset = prompt.turn_end if self.where == "turn_end" else -1 if self.where == "last" else int(self.where)
+        if not -length <= offset < length:
+            raise InputError(f"it has {length} tokens, so {self.name} lies outside it")
+        return [(offset % length, offset % length + 1)]
+
+    def take(self, value: Tensor, batch: Batch) -> Tensors:
+        return {"values": value[batch.tensor(self.where, value.device, lambda: self.slots(batch))]}
+
+    def row_bytes(self, tokens: int, item_bytes: int) -> int:
+        return item_bytes * self.info["width"]
+
+
+class Pooled(Read):
+    """The mean or maximum over the content of the prompt's turns, or of one role's. With no such turn, it is zero."""
+
+    def __init__(self, name: str, tap: Tap, width: int, maximum: bool, role: str | None = None) -> None:
+        super().__init__(name, [tap], {"width": width})
+        self.maximum, self.role = maximum, role
+
+    def tokens(self, prompt: Encoded) -> Sequence[tuple[int, int]]:
+        return [(start, stop) for role, start, stop in prompt.spans if self.role in (None, role)]
+
+    def bags(self, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The slots that are pooled, and where each prompt's begin and end among them."""
+
+        def edges() -> np.ndarray:
+            return starts_of(
+                np.array([sum(stop - start for start, stop in self.tokens(each)) for each in batch.prompts])
+            )
+
+        slots = batch.tensor(("pooled", self.role), device, lambda: self.slots(batch))
+        return slots, batch.tensor(("bags", self.role), device, edges)
+
+    def take(self, value: Tensor, batch: Batch) -> Tensors:
+        pooled = pool(value, *self.bags(batch, value.device), self.maximum, batch.fused)
+        # A maximum is one of the model's own values, so the model's dtype holds it exactly.
+        return {"values": pooled.to(value.dtype) if self.maximum else pooled}
+
+    def row_bytes(self, tokens: int, item_bytes: int) -> int:
+        return (item_bytes if self.maximum else 4) * self.info["width"]
+
+
+class EveryToken(Read):
+    """The activation of every token of the templated prompt, stored ragged."""
+
+    def __init__(self, name: str, tap: Tap, width: int) -> None:
+        super().__init__(name, [tap], {"width": width, "ragged": True})
+
+    def take(self, value: Tensor, batch: Batch) -> Tensors:
+        slots = batch.tensor("tokens", value.device, lambda: self.slots(batch))
+        return {"values": value[slots], "lengths": batch.tensor("lengths", value.device, lambda: batch.lengths).int()}
+
+    def row_bytes(self, tokens: int, item_bytes: int) -> int:
+        return tokens * item_bytes * self.info["width"]
+
+
+def pool(value: Tensor, slots: Tensor, edges: Tensor, maximum: bool, fused: bool) -> Tensor:
+    """(bags, width) in float32: the mean or maximum of `value` over the slots between each pair of edges."""
+    if fused:
+        from extract import kernels
+
+        return kernels.pool(value, slots, edges, maximum)
+    # A maximum would pass over a NaN, which must be noticed.
+    value = value.float().nan_to_num(torch.inf, torch.inf, -torch.inf) if maximum else value.float()
+    return embedding_bag(slots, value, edges, mode="max" if maximum else "mean", include_last_offset=True)
+
+
+def tap_at(site: str, layer: int, shape: Shape) -> Tap:
+    """The tap, if the model has that layer."""
+    if not 0 <= layer < shape.blocks:
+        raise InputError(f"There is no layer {layer}: the model has {shape.blocks} blocks, 0 to {shape.blocks - 1}.")
+    return Tap(site, layer)  # type: ignore[arg-type]
+
+
+def parse(name: str, model: "Model") -> Read | None:
+    """The read for a name such as resid/29/turn_end."""
+    if not (match := re.fullmatch(r"(resid|attn_out|mlp_out)/(\d+)/(.+)", name)):
+        return None
+    tap, width, where = tap_at(match[1], int(match[2]), model.shape), model.shape.width, match[3]
+    if ONE_TOKEN.fullmatch(where):
+        return OneToken(name, tap, width, where)
+    if pooled := POOL.fullmatch(where):
+        return Pooled(name, tap, width, pooled[1] == "max", pooled[2])
+    return EveryToken(name, tap, width) if where == "tokens" else None

@@ -1,0 +1,1 @@
+"""Sparse autoencoders: loading one, training one, and adding its features to a cache."""

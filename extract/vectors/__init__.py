@@ -1,0 +1,1 @@
+"""Probe vectors for Active Attention Probing: their file, and how they are learned."""
