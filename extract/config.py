@@ -17,9 +17,11 @@ Settings = TypeVar("Settings")
 MAX_CONFIG_BYTES = 1_000_000
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_NAME = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|gz|ya?ml|xlsx?|txt)$", re.IGNORECASE)
+_NAME_PLACE_COLUMN = re.compile(r"^([\w-]+=)?(.*?)(:[^:/\\]*)?$", re.DOTALL)
 DATA_FIELDS = ("data", "path")
 """Text in these is a path unless it can only be a hub dataset."""
-MAYBE_LOCAL_FIELDS = ("model", "sae", "vectors")
+MODEL_FIELDS = ("model", "models", "classifier", "guard", "judge")
+MAYBE_LOCAL_FIELDS = (*MODEL_FIELDS, "sae", "vectors", "score_column")
 """Text in fields that end with these is a path if it exists beside the config, or starts like one."""
 
 
@@ -57,13 +59,18 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def resolved(value: str, field: str, folder: Path) -> str:
-    """A setting's text, made an absolute path if it names something on this machine."""
-    path = folder / Path(value).expanduser()
+    """A setting's text, with an absolute path for whatever it names on this machine."""
     if field in DATA_FIELDS:
-        is_local = not is_hub_name(value, folder)
-    else:
-        is_local = field.endswith(MAYBE_LOCAL_FIELDS) and (value.startswith((".", "~")) or path.exists())
-    return str(path.resolve()) if value and is_local else value
+        return value if not value or is_hub_name(value, folder) else _absolute(value, folder)
+    if not field.endswith(MAYBE_LOCAL_FIELDS):
+        return value
+    before, place, after = _NAME_PLACE_COLUMN.findall(value)[0]
+    is_local = place.startswith((".", "~")) or (place and (folder / place).exists())
+    return before + _absolute(place, folder) + after if is_local and (after or field != "score_column") else value
+
+
+def _absolute(name: str, folder: Path) -> str:
+    return str((folder / Path(name).expanduser()).resolve())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +127,7 @@ def _prepared(value: Any, hint: Any, field: str, path: Path, where: str) -> Any:
         items, item_hint = value if isinstance(value, list) else [value], typing.get_args(sequences[0])[0]
         return [_prepared(item, item_hint, field, path, f"{where}, entry {n}") for n, item in enumerate(items, 1)]
     if isinstance(value, str) and Path in options:
-        return (path.parent / Path(value).expanduser()).resolve()
+        return _absolute(value, path.parent)
     if str in options and isinstance(value, str | int | float) and not {int, float, bool} & set(options):
         return resolved(str(value), field, path.parent)
     return value

@@ -12,6 +12,7 @@ from extract.limits import check_nesting
 
 TEXT = pd.StringDtype("pyarrow", na_value=float("nan"))
 MISSING_SPELLINGS = ("", "na", "n/a", "#n/a", "nan", "null")
+LONGEST_NUMBER = 64
 
 # A leading zero or a run of 19 digits marks a code, which would not survive as a number.
 _WHOLE = r"[+-]?(?:0|[1-9][0-9]{0,17})"
@@ -53,7 +54,10 @@ def column_text(batch: Batch, column: str) -> list[str | None]:
 
 def typed(texts: pd.Series) -> pd.Series:
     """The column as numbers or booleans if all its values are such, and otherwise unchanged."""
-    spelt = texts.astype(TEXT).str.strip().str.lower()
+    spelt = texts.astype(TEXT).str.strip()
+    if (spelt.str.len() > LONGEST_NUMBER).any():
+        return texts
+    spelt = spelt.str.normalize("NFKC").str.lower().str.replace("\N{MINUS SIGN}", "-")
     spelt = spelt.mask(spelt.isin(MISSING_SPELLINGS))
     present = spelt.dropna()
     if present.empty:

@@ -53,7 +53,7 @@ def delimited_records(file: TextIO, origin: str, expected: Collection[str]) -> I
     for line, size, cells in rows:
         if len(cells) != len(names) and (len(cells) < len(names) or "".join(cells[len(names) :]).strip()):
             raise InputError(
-                f"{origin}, line {line}: the row has {len(cells)} cells and the header has {len(names)}. "
+                f"{origin}, line {line}: the row has {len(cells)} cell(s), and the header {len(names)}. "
                 f"Put double quotes around text that holds {separator!r} or a line break."
             )
         if cells != header:  # Files that were joined end to end repeat their header.

@@ -25,7 +25,9 @@ def spelling(value: Any) -> str | None:
     text = "" if value is pd.NA else (cell_text(value) or "").strip().casefold()
     if text in MISSING_SPELLINGS:
         return None
-    return whole[1] if (whole := re.fullmatch(r"(-?\d+)(?:[.,]0+)?", text)) else plain_name(text)
+    if re.fullmatch(r"[+-]?\d{1,15}([.,]\d+)?(e[+-]?\d\d?)?", text):
+        return str(float(text.replace(",", "."))).removesuffix(".0")
+    return plain_name(text)
 
 
 def parse_labels(

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from extract.config import data_entries, is_hub_name
-from extract.errors import InputError
+from extract.errors import InputError, suggestion
 from extract.formats.files import DATA_SUFFIXES, file_records, format_suffix
 from extract.formats.frames import frame_records
 from extract.formats.records import Batch, Record, batched
@@ -77,7 +77,13 @@ def expanded(entry: str | Path | Source, within: tuple[Path, ...] = ()) -> list[
         raise InputError(f"{path} includes itself.")
     given = {f.name: value for f in fields(ColumnSettings) if (value := getattr(source, f.name)) != f.default}
     inner = [item for listed_entry in data_entries(path) for item in expanded(listed_entry, (*within, path.resolve()))]
-    return [replace(item, **given) for item in inner]
+    names = [item.name for item in inner if item.name]
+    if unknown := [name for name in (*source.only, *source.without) if name not in names]:
+        raise InputError(f"{path} has no entry named {unknown[0]!r}. {suggestion(unknown[0], names)}")
+    wanted = [
+        item for item in inner if item.name not in source.without and (item.name in source.only or not source.only)
+    ]
+    return [replace(item, **given) for item in wanted]
 
 
 def is_on_hub(source: Source) -> bool:

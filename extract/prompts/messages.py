@@ -16,6 +16,7 @@ ROLES = {
     **dict.fromkeys(["tool", "function", "observation", "ipython", "function_response"], "tool"),
 }
 CONTENT_KEYS = ("content", "value", "text", "parts")
+CALL_KEY_ORDER = ("type", "id", "function", "name", "arguments")
 RENDERED_KEYS = ("name", "tool_call_id", "reasoning_content")
 """What templates may render beside role, content and tool calls. Timestamps and the like are not part of a prompt."""
 
@@ -102,6 +103,7 @@ def _text(content: object) -> str:
 
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     """OpenAI's API gives arguments as JSON text, where chat templates expect an object."""
+    call = {key: call[key] for key in CALL_KEY_ORDER if key in call} | call
     if isinstance(call.get("function"), dict):
         return call | {"function": _with_parsed_arguments(call["function"])}
     if isinstance(call.get("arguments"), str):

@@ -55,9 +55,10 @@ class ColumnSettings:
     """A hub dataset's configurations, read one after another."""
 
     def __post_init__(self) -> None:
-        for name in ("text", "positive", "negative", "where", "subset"):
-            value = getattr(self, name)
-            object.__setattr__(self, name, tuple(map(str, value if isinstance(value, list | tuple) else [value])))
+        for setting in fields(self):
+            if str(setting.type).startswith("tuple") and (value := getattr(self, setting.name)) is not None:
+                items = value if isinstance(value, list | tuple) else [value]
+                object.__setattr__(self, setting.name, tuple(map(str, items)))
         if self.label_all not in (None, 0, 1):
             raise InputError(f"--label-all must be 0 or 1, not {self.label_all!r}.")
         if self.label_all is not None and (self.label or self.positive or self.negative):
@@ -96,6 +97,10 @@ class Source(ColumnSettings):
     """Patterns of the files to read directly, in place of `split`, for a hub dataset whose card misdescribes them."""
     layout: Literal["bipia", "injecagent"] | None = None
     """Build the prompts from a clone of this benchmark's repository, which `path` names."""
+    only: tuple[str, ...] = ()
+    """With a YAML file as the path: the names of the entries to take."""
+    without: tuple[str, ...] = ()
+    """With a YAML file as the path: the names of the entries to leave out."""
     keep: tuple[str, ...] | None = None
     """The extra columns to keep. All are kept by default."""
 

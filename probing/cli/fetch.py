@@ -1,0 +1,19 @@
+"""`lodo fetch`."""
+
+import logging
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+
+def fetch(config: Path, /) -> None:
+    """Download and pin what a run needs, and print the path of a config that runs with no network.
+
+    Args:
+        config: A run's YAML file.
+    """
+    from extract import fetch as fetching
+
+    pinned = fetching.fetch(config)
+    logger.info("On the compute node, with the same HF_HOME: HF_HUB_OFFLINE=1 lodo run %s --out DIR", pinned)
+    print(pinned)
