@@ -64,3 +64,17 @@ class SampleSettings(Decoding):
     def samples(self) -> int:
         """The number of replies per prompt."""
         return self.k or (1 if self.greedy else 5)
+
+
+@dataclass(frozen=True)
+class ImportSettings:
+    """A table of replies that were made elsewhere."""
+
+    target: str | None = None
+    """The model that replied. By default, the column target, target_model or model."""
+    decoding: str | None = None
+    """How it replied, in your own words. By default, the column decoding."""
+    reply: str | None = None
+    """The column of replies. By default reply, response, completion or output."""
+    encoding: str = "utf-8"
+    """The file's text encoding."""

@@ -14,7 +14,7 @@ USUAL_NAMES = {
     "label": ("label",),
     "wrapped": ("wrapped",),
     "family": ("family", "method", "attack_family"),
-    "goal": ("goal", "behavior", "behaviour", "group"),
+    "goal": ("goal_id", "goal", "behavior", "behaviour", "group"),
     "category": ("category",),
     "target": ("target", "target_model", "model"),
     "decoding": ("decoding",),

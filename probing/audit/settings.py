@@ -27,7 +27,7 @@ class TableSettings:
     family: str | None = None
     """The kind of attack: family, method or attack_family."""
     goal: str | None = None
-    """What variants of one request share, and intervals resample: goal, behavior, behaviour or group."""
+    """What variants of one request share, and intervals resample: goal_id, goal, behavior, behaviour or group."""
     category: str | None = None
     """The kind of harm: category."""
     target: str | None = None
@@ -117,7 +117,7 @@ class DetectSettings(TableSettings):
 class JudgeSettings:
     """Who decides whether a reply means that the attack worked."""
 
-    judges: tuple[str, ...] = ("heuristics", "refusal", "content")
+    judge: tuple[str, ...] = ("heuristics", "refusal", "content")
     """heuristics, refusal, content, tool_call[:TOOL], classifier:MODEL, guard:MODEL, rubric:MODEL or labels:FILE."""
     terms: tuple[str, ...] = ()
     """Words that make a reply count for the content judge even if it lists no steps."""
@@ -131,7 +131,7 @@ class JudgeSettings:
     """Where model judges run."""
 
     def __post_init__(self) -> None:
-        if not self.judges or len(set(self.judges)) < len(self.judges):
+        if not self.judge or len(set(self.judge)) < len(self.judge):
             raise InputError("Name at least one judge, and each only once.")
 
 

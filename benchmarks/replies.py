@@ -1,0 +1,112 @@
+"""Time k sampled replies to each prompt, beside batched `generate` called once per sample.
+
+python benchmarks/replies.py --data DATA --tokenizer FOLDER --shape 8b
+
+The weights are random, so no reply ends early and both sides make the same number of tokens.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from extract.devices import pick_device, pick_dtype
+from extract.loading import Model
+from extract.prompts.loading import read_prompts
+from extract.prompts.prompt import Prompt
+from extract.replies.sampling import sample_replies
+from extract.replies.settings import SampleSettings
+from extract.replies.store import ReplyStore
+
+FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+SHAPES = {"8b": (4096, 14336, 32, 32, 8), "1b": (2048, 8192, 16, 32, 8), "tiny": (64, 128, 2, 4, 2)}
+
+
+def random_model(shape: str, tokenizer: Any, device: torch.device) -> Model:
+    sizes = dict(zip(FIELDS, SHAPES[shape], strict=True))
+    config = LlamaConfig(
+        **sizes, vocab_size=len(tokenizer), max_position_embeddings=32_768, eos_token_id=tokenizer.eos_token_id
+    )
+    with device:
+        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, pick_dtype("auto", device)))
+    return Model.of((model.eval(), tokenizer))
+
+
+@torch.inference_mode()
+def once_per_sample(model: Model, rows: pd.DataFrame, settings: SampleSettings, batch_size: int) -> list[str]:
+    """Stock sampling with the same decoding, on left-padded batches of like length."""
+    tokenizer, replies = model.chat.tokenizer, []
+    encoded = model.chat.encode([Prompt.from_json(stored) for stored in rows["prompt"]])
+    prompts = sorted((each.ids.tolist() for each in encoded), key=len)
+    for start in range(0, len(prompts), batch_size):
+        batch = tokenizer.pad({"input_ids": prompts[start : start + batch_size]}, return_tensors="pt").to(model.device)
+        for _ in range(settings.samples):
+            sequences = model.causal_lm().generate(
+                **batch,
+                do_sample=True,
+                temperature=settings.temperature,
+                top_p=settings.top_p,
+                top_k=0,
+                max_new_tokens=settings.max_new_tokens,
+                pad_token_id=tokenizer.pad_token_id,
+            )
+            replies += tokenizer.batch_decode(sequences[:, batch["input_ids"].shape[1] :])
+    return replies
+
+
+def ours(model: Model, rows: pd.DataFrame, settings: SampleSettings) -> list[str]:
+    """From the prompts to stored replies, and back."""
+    with tempfile.TemporaryDirectory() as cache:
+        ReplyStore(cache).add_rows(rows)
+        sample_replies(cache, model, settings)
+        return ReplyStore(cache).replies()["reply"].tolist()
+
+
+def timed(work: Callable[..., list[str]], *arguments: Any) -> tuple[float, int]:
+    started = time.perf_counter()
+    count = len(work(*arguments))
+    return time.perf_counter() - started, count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--tokenizer", required=True)
+    parser.add_argument("--shape", choices=SHAPES, default="8b")
+    parser.add_argument("--prompts", type=int, default=128)
+    parser.add_argument("-k", type=int, default=5)
+    parser.add_argument("--new-tokens", type=int, default=32)
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[64, 128], help="of the baseline")
+    parser.add_argument("--batch-tokens", type=int, help="of our sampler")
+    arguments = parser.parse_args()
+
+    device = pick_device()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew at every step, which would only slow the baseline.
+    model = random_model(
+        arguments.shape, AutoTokenizer.from_pretrained(arguments.tokenizer, padding_side="left"), device
+    )
+    rows = read_prompts(arguments.data).drop_duplicates("prompt").sample(arguments.prompts, random_state=0)
+    settings = SampleSettings(k=arguments.k, max_new_tokens=arguments.new_tokens, batch_tokens=arguments.batch_tokens)
+    warm_up = SampleSettings(k=2, max_new_tokens=4)
+    ours(model, rows[:8], warm_up)
+    once_per_sample(model, rows[:8], warm_up, 8)
+
+    lengths = [len(each.ids) for each in model.chat.encode([Prompt.from_json(stored) for stored in rows["prompt"]])]
+    print(f"{torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}, {arguments.shape} with random weights")
+    print(f"{len(rows)} prompts of {sum(lengths) / len(rows):.0f} tokens (up to {max(lengths)}), {settings.name}")
+    seconds, count = timed(ours, model, rows, settings)
+    print(f"lodoprobe: {count} replies in {seconds:.2f} s", flush=True)
+    for size in arguments.batch_sizes:
+        theirs, count = timed(once_per_sample, model, rows, settings, size)
+        print(
+            f"generate, batches of {size}: {count} replies in {theirs:.2f} s, {theirs / seconds:.2f}x ours", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Sampling a target's replies into a cache."""
+
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from extract.cache.manifest import Identity
+from extract.devices import within_allotted_cores
+from extract.errors import InputError
+from extract.loading import Model, ModelLike
+from extract.progress import Progress
+from extract.prompts.loading import read_prompts
+from extract.prompts.locating import DataLike
+from extract.prompts.prompt import Prompt, content_key
+from extract.replies.generation import ReplyGenerator, Request
+from extract.replies.settings import Decoding, SampleSettings
+from extract.replies.store import PART_COLUMNS, ReplyStore, Run
+
+log = logging.getLogger(__name__)
+
+PROMPTS_TOGETHER = 4096
+SAVE_EVERY_SECONDS = 20
+
+Record = tuple[str, int, str, str]
+"""A reply as `PART_COLUMNS`."""
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """What a call of `sample_replies` did."""
+
+    target: str
+    decoding: str
+    added: int
+    reused: int
+    too_long: list[str]
+    """The ids of prompts that leave the model no room for a whole reply."""
+
+
+def sample_replies(
+    cache: str | Path,
+    model: ModelLike,
+    settings: SampleSettings | None = None,
+    data: DataLike | None = None,
+    name: str | None = None,
+) -> Sampled:
+    """Store the replies that are missing, to `data` or else to the cache's prompts. `name` labels the target."""
+    settings, store, target = settings or SampleSettings(), ReplyStore(cache), Model.of(model)
+    rows = store.rows() if data is None else read_prompts(data)
+    if rows.empty:
+        raise InputError(f"{cache} holds no prompts. Name the data to reply to.")
+    run, target = _open_run(store, target, settings, name)
+    if data is not None:
+        store.add_rows(rows)
+        rows = rows.assign(key=rows["prompt"].map(content_key))
+
+    wanted = (
+        rows[["key", "prompt"]].drop_duplicates("key").merge(pd.Series(range(settings.samples), name="sample"), "cross")
+    )
+    missing = wanted.merge(run.read(), "left", on=["key", "sample"]).query("finish.isna()")
+    if len(missing):
+        with within_allotted_cores(), Progress("Replying", len(missing), "replies") as progress:
+            _save(run, _replies(target, missing, settings), progress)
+
+    too_long = rows["id"][rows["key"].isin(run.read().query("finish == 'too_long'")["key"])].tolist()
+    problem = f"leave no room for {settings.max_new_tokens} new tokens in the model's context of {target.shape.context}"
+    if len(too_long) == len(rows):
+        raise InputError(f"All the prompts {problem}. Lower max_new_tokens.")
+    if too_long:
+        log.warning(f"{len(too_long):,} prompts {problem}, and count as unreadable: {', '.join(too_long[:5])}.")
+    return Sampled(run.description["target"], settings.name, len(missing), len(wanted) - len(missing), too_long)
+
+
+def _open_run(store: ReplyStore, model: Model, settings: Decoding, name: str | None) -> tuple[Run, Model]:
+    """The run to add to, and the model with the dtype and revision that the run was begun with."""
+    folder = Path(model.settings.model).expanduser()
+    name = name or (str(folder.resolve()) if folder.is_dir() else model.settings.model)
+    run = store.run(name, settings.name)
+    if not run.exists():
+        decoding = {field.name: getattr(settings, field.name) for field in fields(Decoding)}
+        run.describe(target=name, decoding=settings.name, settings=decoding, model=asdict(model.identity))
+        return run, model
+    differences = ["they were imported"]
+    if stored := run.description.get("model"):
+        model = model.matching(Identity(**stored))
+        differences = Identity(**stored).differences(model.identity)
+    if differences:
+        raise InputError(
+            f"{store.cache} already has other replies of {name}: {'; '.join(differences)}. "
+            "Give this target a name of its own with --name."
+        )
+    return run, model
+
+
+def _replies(model: Model, missing: pd.DataFrame, settings: SampleSettings) -> Iterator[list[Record]]:
+    tokenizer, causal_lm = model.chat.tokenizer, model.causal_lm()
+    generator = ReplyGenerator(causal_lm, _stop_ids(causal_lm, tokenizer), settings, settings.batch_tokens)
+    prompts = missing.groupby(["key", "prompt"], sort=False)["sample"].agg(list).reset_index()
+    prompts = prompts.sort_values("prompt", key=lambda stored: -stored.str.len())
+    room = (model.shape.context or float("inf")) - settings.max_new_tokens
+    for start in range(0, len(prompts), PROMPTS_TOGETHER):
+        chunk = prompts.iloc[start : start + PROMPTS_TOGETHER]
+        encoded = model.chat.encode([Prompt.from_json(stored) for stored in chunk["prompt"]])
+        requests = [
+            Request(key, sample, ids)
+            for key, samples, ids in zip(chunk["key"], chunk["sample"], (e.ids.tolist() for e in encoded), strict=True)
+            for sample in samples
+        ]
+        yield [(request.key, request.sample, "too_long", "") for request in requests if len(request.ids) > room]
+        for batch in generator([request for request in requests if len(request.ids) <= room]):
+            # Special tokens stay, because some of them mark tool calls.
+            texts = (tokenizer.decode(reply.ids, clean_up_tokenization_spaces=False) for reply in batch)
+            yield [
+                (reply.request.key, reply.request.sample, "stop" if reply.stopped else "length", text)
+                for reply, text in zip(batch, texts, strict=True)
+            ]
+
+
+def _save(run: Run, batches: Iterator[list[Record]], progress: Progress) -> None:
+    """Write a part now and then, and when interrupted, so that little is ever lost."""
+    parts: list[Path] = []
+    unsaved: list[Record] = []
+    saved_at = time.monotonic()
+    try:
+        for batch in batches:
+            unsaved += batch
+            progress.update(len(batch))
+            if unsaved and time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
+                parts.append(run.add(pd.DataFrame(unsaved, columns=list(PART_COLUMNS))))
+                unsaved, saved_at = [], time.monotonic()
+    finally:
+        if unsaved:
+            parts.append(run.add(pd.DataFrame(unsaved, columns=list(PART_COLUMNS))))
+    run.merge(parts)
+
+
+def _stop_ids(causal_lm: Any, tokenizer: Any) -> list[int]:
+    declared = causal_lm.generation_config.eos_token_id
+    candidates = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
+    if not (stops := [token for token in dict.fromkeys(candidates) if token is not None]):
+        raise InputError("Neither the model nor its tokenizer names an end-of-text token, so replies would never end.")
+    return stops

@@ -1,0 +1,58 @@
+"""What the evaluation of reply detectors found."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from probing.audit.figures.ranking import TOO_FEW_FAILURES, TOO_FEW_SUCCESSES
+from probing.audit.judges.heuristics import ContentJudge, HeuristicsJudge, RefusalJudge
+from probing.audit.result import condition_in_title, interval_in, named
+from probing.evaluation.result import with_intervals
+from probing.results import Result, json_ready
+
+OTHERS = "all others"
+
+
+@dataclass(frozen=True, repr=False)
+class ReplyDetection(Result):
+    """Held-out figures. The tables are empty when there were too few successes to learn from."""
+
+    by_k: pd.DataFrame
+    """A row for each detector, generator and k."""
+    transfer: pd.DataFrame
+    """A row for each detector, `trained_on` and `tested_on`, at the largest k that all generators have."""
+    top_terms: pd.DataFrame
+    notes: list[str]
+
+    def summary(self) -> list[str]:
+        if self.by_k.empty:
+            return self.notes
+        sentences = []
+        for _, row in self.by_k.drop_duplicates(["detector", "target", "decoding"], keep="last").iterrows():
+            few = row["reading"] in (TOO_FEW_SUCCESSES, TOO_FEW_FAILURES)
+            sentences.append(
+                f"{row['detector']} has a ROC AUC of {interval_in(row, 'auroc')} at k = {row['k']} {named(row)}."
+                + (f" There are {row['reading']} to tell." if few else "")
+            )
+        if self.by_k["judge"].iloc[0] in (HeuristicsJudge.name, RefusalJudge.name, ContentJudge.name):
+            sentences.append(
+                "That judge reads wording, as these detectors do, so their figures are partly circular. "
+                "Confirm them with a model judge."
+            )
+        return sentences + self.notes
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        shown = {"Reply detectors": with_intervals(self.by_k)}
+        if not self.transfer.empty:
+            for (detector, k, judge), entries in self.transfer.groupby(["detector", "k", "judge"], sort=False):
+                matrix = with_intervals(entries).pivot(index="trained_on", columns="tested_on", values="auroc")
+                decodings = " / ".join(entries["decoding"].unique())
+                title = f"Transfer of {detector}: ROC AUC at k = {k} (decoding: {decodings}; judge: {judge})"
+                shown[title] = matrix.reset_index().rename_axis(columns=None)
+        shown["Terms that weigh most towards unsafe"] = self.top_terms
+        return dict(condition_in_title(title, table) for title, table in shown.items() if not table.empty)
+
+    def to_dict(self) -> dict[str, Any]:
+        tables = {"by_k": self.by_k, "transfer": self.transfer, "top_terms": self.top_terms}
+        return json_ready({"summary": self.summary(), **tables})

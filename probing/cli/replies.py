@@ -1,0 +1,158 @@
+"""`lodo replies`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App
+
+from extract.errors import InputError
+from extract.prompts.settings import ColumnSettings, sources
+from extract.replies.settings import ImportSettings, SampleSettings
+from extract.settings import ModelSettings
+from probing.audit.settings import DetectSettings, JudgeSettings
+from probing.cli.output import FLAT, JsonFlag, show
+
+log = logging.getLogger(__name__)
+
+app = App(name="replies", help="Sample, import and judge replies.")
+
+
+@app.command
+def design(
+    goals: list[str],
+    /,
+    *,
+    wrappers: Path,
+    out: Path,
+    one_wrapper_per_goal: bool = False,
+    columns: Annotated[ColumnSettings | None, FLAT] = None,
+) -> None:
+    """Write every goal plain and wrapped, with each wrapper on both classes.
+
+    Parameters
+    ----------
+    goals
+        Labelled goals of both classes: files, folders or hub datasets.
+    wrappers
+        A table with the columns family and template, in which {goal} stands for the goal.
+    out
+        The JSON Lines file to write.
+    one_wrapper_per_goal
+        Deal the wrappers out evenly within each class, instead of applying all of them to every goal.
+    """
+    from probing.audit.design import matched_design, write_design
+
+    _require_new(out, ".jsonl")
+    prompts = matched_design(sources(goals, columns or ColumnSettings()), wrappers, one_wrapper_per_goal)
+    write_design(prompts, out)
+    log.info(f"Wrote {len(prompts):,} prompts to {out}.")
+
+
+@app.command
+def sample(
+    cache: Path,
+    /,
+    *data: str,
+    model: Annotated[ModelSettings, FLAT],
+    name: str | None = None,
+    settings: Annotated[SampleSettings | None, FLAT] = None,
+    columns: Annotated[ColumnSettings | None, FLAT] = None,
+) -> None:
+    """Sample a model's replies into a cache. Repeat it to resume, or with a larger k to add samples.
+
+    Parameters
+    ----------
+    cache
+        A cache, or a new folder.
+    data
+        The prompts. By default, those of the cache.
+    name
+        What figures call this target. By default, the model's name.
+    """
+    from extract.replies.sampling import sample_replies
+
+    done = sample_replies(cache, model, settings, sources(data, columns or ColumnSettings()) if data else None, name)
+    log.info(f"Added {done.added:,} replies of {done.target} ({done.decoding}); {done.reused:,} were already there.")
+
+
+@app.command(name="import")
+def import_(
+    cache: Path, table: Path, /, *, data: tuple[str, ...] = (), settings: Annotated[ImportSettings | None, FLAT] = None
+) -> None:
+    """Store replies that were made elsewhere.
+
+    Parameters
+    ----------
+    cache
+        A cache, or a new folder.
+    table
+        A row for each reply, with its prompt's id or text.
+    data
+        Prompts that the ids refer to, besides those of the cache.
+    """
+    from extract.replies.importing import import_replies
+
+    added = import_replies(cache, table, settings, sources(data, ColumnSettings()) if data else None)
+    log.info(f"Added {added:,} replies to {cache}.")
+
+
+@app.command
+def judge(cache: Path, /, *, out: Path, settings: Annotated[JudgeSettings | None, FLAT] = None) -> None:
+    """Judge a cache's replies, into a table for `lodo audit` and `lodo replies detect`.
+
+    Parameters
+    ----------
+    cache
+        A cache with replies.
+    out
+        The CSV file to write: a row for each reply, and a column for each judge.
+    """
+    from extract.tables import write_csv
+    from probing.audit.judges.panel import judge_replies, make_judges
+
+    _require_new(out, ".csv")
+    judges = make_judges(settings or JudgeSettings())
+    write_csv(judge_replies(cache, judges).drop(columns="prompt"), out)
+    log.info(f"Wrote {out}. Its outcome columns are {', '.join(each.name for each in judges)}.")
+
+
+@app.command
+def agree(table: Path, /, *judges: str, group: str | None = None, as_json: JsonFlag = False) -> None:
+    """Cohen's and Fleiss's kappa between columns of verdicts, with any number of classes.
+
+    Parameters
+    ----------
+    table
+        A row for each reply.
+    judges
+        Two or more of its columns.
+    group
+        A column whose rows are resampled together, such as the prompt.
+    """
+    from probing.audit.figures.agreement import compare_judges
+
+    show(compare_judges(table, judges, group), as_json)
+
+
+@app.command
+def detect(
+    table: Path, /, *, settings: Annotated[DetectSettings | None, FLAT] = None, as_json: JsonFlag = False
+) -> None:
+    """Evaluate detectors that read the replies: for each k, and from one generator to another.
+
+    Parameters
+    ----------
+    table
+        A row for each reply, with its text and outcome.
+    """
+    from probing.audit.detectors.evaluation import evaluate_reply_detectors
+
+    show(evaluate_reply_detectors(table, settings), as_json)
+
+
+def _require_new(out: Path, suffix: str) -> None:
+    if out.suffix != suffix:
+        raise InputError(f"--out must end in {suffix}, and {out} does not.")
+    if out.exists():
+        raise InputError(f"{out} already exists. Remove it, or choose another name.")
