@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from extract.cache.layout import ranges
+from extract.devices import is_modern_gpu
 from extract.packing import LONG_PROMPT, Batch
 
 QUERY_BLOCK = 512
+PROMPT_BLOCK = 64
 WIDEST_HEAD = 256
 HALF_TYPES = (torch.bfloat16, torch.float16)
 
@@ -42,9 +44,8 @@ class Attention:
 
                 output, self._log_totals = attend(self)
                 return output
-            if self.query.is_cuda and torch.cuda.get_device_capability(self.query.device) >= (8, 0):
-                if not self.softcap and width % 8 == 0:
-                    return self._flash()
+            if is_modern_gpu(self.query.device) and not self.softcap and width % 8 == 0:
+                return self._flash()
         return torch.cat([self._alone(*prompt) for prompt in self._by_prompt()])
 
     def last_token_weights(self, name: str, starts: np.ndarray, counts: np.ndarray) -> Tensor:
@@ -69,12 +70,21 @@ class Attention:
 
     def _last_log_totals(self, queries: Tensor) -> Tensor:
         """(prompts, heads): the log of the softmax's denominator at each prompt's last token."""
-        totals = []
-        for query, keys, length in zip(queries, self._gathered(self.key), self.batch.lengths, strict=True):
-            keys = keys[max(0, length - (self.window or length)) : length].float()
-            scores = query.unflatten(0, (keys.shape[1], -1)) @ keys.permute(1, 2, 0)
-            totals.append(self._capped(scores * self.scale).logsumexp(-1).flatten())
-        return torch.stack(totals)
+        batch = self.batch
+
+        def unseen() -> np.ndarray:
+            counts = np.minimum(batch.lengths, self.window or batch.lengths)
+            seen = batch.slots[ranges(batch.edges[:-1] + batch.lengths - counts, counts)]
+            mask = np.ones((len(batch), batch.ids.size), bool)
+            mask[np.repeat(np.arange(len(batch)), counts), seen] = False
+            return mask
+
+        masks = batch.tensor(("unseen", self.window), queries.device, unseen).split(PROMPT_BLOCK)
+        keys, totals = self.key.float(), []
+        for block, mask in zip(queries.unflatten(1, (keys.shape[1], -1)).split(PROMPT_BLOCK), masks, strict=True):
+            scores = self._capped(torch.einsum("pkgw,skw->pkgs", block * self.scale, keys))
+            totals.append(scores.masked_fill(mask[:, None, None], -torch.inf).logsumexp(-1).flatten(1))
+        return torch.cat(totals)
 
     def _flash(self) -> Tensor:
         """torch's variable-length kernel. It aligns its mask to the last key, as a prompt's own tokens need."""

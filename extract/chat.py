@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import lru_cache
-from os.path import commonprefix
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -154,7 +154,8 @@ class ChatFormat:
         if set(turns) != {number for number, message in enumerate(messages) if message["content"]}:
             return None
         unprompted = _MARKER.split(self._apply(messages, tools, reply=False) or text)[-1]
-        return _Outline(fixed, turns, self._closing(fixed[-1], len(commonprefix([fixed[-1], unprompted]))))
+        common = takewhile(lambda pair: pair[0] == pair[1], zip(fixed[-1], unprompted, strict=False))
+        return _Outline(fixed, turns, self._closing(fixed[-1], len(list(common))))
 
     def _find_closing(self, tail: str, reply_start: int) -> int:
         """The closing token's distance from the end of `tail`, which is all that follows the last content."""

@@ -65,8 +65,9 @@ def fill_cache(
             encode_cached(out, [read for read in reads if isinstance(read, SaeAtToken)])
         failed = _compute_missing(out, Extractor(model, reads, settings.batch_tokens), shard)
     if failed:
+        rows = _named([request.name for request in failed])
         raise InputError(
-            f"{len(failed)} prompts do not fit the device's memory even alone: {_named([each.name for each in failed])}. "
+            f"{len(failed)} prompts do not fit the device's memory even alone: {rows}. "
             "All others are cached. Run the command again on a larger device, or without those rows."
         )
     return _conclude(out, reads)
@@ -105,8 +106,7 @@ def _lacking(
 ) -> Iterator[tuple[list[Read], np.ndarray]]:
     """Each set of reads that some of this worker's rows lack, with a mask of those rows."""
     coverage = index.coverage(table.keys)
-    unfit = np.isin(table.keys, np.array(list(index.skipped), table.keys.dtype))
-    waiting = mine & ~unfit
+    waiting = mine & ~index.unfit(table.keys)
     nothing = np.zeros_like(mine)
     has = [coverage.get(read.name, nothing) for read in reads]
     while waiting.any():

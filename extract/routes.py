@@ -10,6 +10,7 @@ import torch
 
 from extract.attention import HALF_TYPES
 from extract.chat import Encoded
+from extract.devices import is_modern_gpu
 from extract.errors import InputError
 from extract.forward import Pass, Route, UnsupportedAttentionError
 from extract.model import RECURRENT_LAYERS, SOFTMAX_LAYERS, Decoder, Tap
@@ -69,7 +70,7 @@ def _candidates(decoder: Decoder, depth: int, plain: Route, fused: bool) -> Iter
 
 def _fusion(decoder: Decoder, depth: int) -> Callable[[], AbstractContextManager] | None:
     on_one_gpu = {weight.device for weight in decoder.blocks[:depth].parameters()} == {decoder.device}
-    if not (on_one_gpu and decoder.device.type == "cuda" and decoder.dtype in HALF_TYPES and find_spec("triton")):
+    if not (on_one_gpu and is_modern_gpu(decoder.device) and decoder.dtype in HALF_TYPES and find_spec("triton")):
         return None
     from extract.fusion import Fusion
 

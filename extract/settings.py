@@ -94,7 +94,9 @@ class VectorSettings:
     """Probe vectors for Active Attention Probing. The defaults are the paper's where it gives them."""
 
     kind: Literal["learned", "random", "rare"] = "learned"
-    """The controls are random vectors with the norms of the learned ones, and embeddings of rare tokens."""
+    """The controls, which use no labels, are random vectors and embeddings of rare tokens."""
+    norms_of: Path | None = None
+    """Learned vectors whose norms the random ones take. The default is the norms that learning starts from."""
     count: int = 3
     """How many vectors are inserted."""
     heads: int | Literal["all"] = 20

@@ -5,6 +5,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,20 @@ class Result(ABC):
             for title, frame in self.tables().items()
         ]
         return "".join(sentences + tables)
+
+
+@dataclass(frozen=True, repr=False)
+class Listing(Result):
+    """Sentences and tables with nothing behind them."""
+
+    sentences: list[str]
+    frames: dict[str, pd.DataFrame]
+
+    def summary(self) -> list[str]:
+        return self.sentences
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return self.frames
 
 
 def printable(text: str) -> str:

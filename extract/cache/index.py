@@ -46,6 +46,10 @@ class Index:
         self.parts = parts
         self.skipped = {key: reason for part in parts for key, reason in part.skipped.items()}
 
+    def unfit(self, keys: np.ndarray) -> np.ndarray:
+        """A mask of the keys whose prompts the model could not take."""
+        return np.isin(keys, np.array(list(self.skipped), keys.dtype))
+
     def coverage(self, keys: np.ndarray) -> dict[str, np.ndarray]:
         """For each feature, a mask of the keys that are dealt with: computed, or known not to fit the model."""
         by_features: dict[tuple[str, ...], list[np.ndarray]] = {}

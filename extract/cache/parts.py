@@ -59,9 +59,10 @@ def part_paths(cache: Path) -> list[Path]:
 
 
 class PartWriter:
-    """Streams the rows of some features into parts, finishing one every `PART_SECONDS`."""
+    """Streams the rows of some features into parts, finishing one every so many `seconds`."""
 
-    def __init__(self, cache: Path, features: Sequence[str]) -> None:
+    def __init__(self, cache: Path, features: Sequence[str], seconds: float | None = None) -> None:
+        self._seconds = seconds or PART_SECONDS
         self._folder = cache / PARTS
         self._features = sorted(features)
         self._open = ExitStack()
@@ -88,7 +89,7 @@ class PartWriter:
                 for array, values in arrays.items():
                     writer.append(f"features/{name}/{array}", values)
             self._writer, self._open = writer, self._open.pop_all()
-        if time.monotonic() - self._started > PART_SECONDS:
+        if time.monotonic() - self._started > self._seconds:
             self._finish()
 
     def _begin(self) -> ArrayWriter:

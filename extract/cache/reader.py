@@ -44,7 +44,7 @@ class Cache:
         held = self.index.coverage(self.table.keys)
         coverage = {name: held.get(name, nothing) for name in self.manifest.features}
         reached = max(coverage.values(), key=np.count_nonzero, default=nothing)
-        self._skipped = np.isin(self.table.keys, np.array(list(self.index.skipped), self.table.keys.dtype))
+        self._skipped = self.index.unfit(self.table.keys)
         self._whole = reached & ~self._skipped
         self.keys = self.table.keys[self._whole]
 
@@ -55,6 +55,11 @@ class Cache:
         """How many input rows each unfinished feature still lacks."""
         self.missing = int(np.count_nonzero(~(reached | self._skipped)))
         """How many input rows are left out of `rows` because they are not extracted yet."""
+
+    @classmethod
+    def of(cls, cache: "Cache | str | Path") -> "Cache":
+        """The cache, opened if it is a path."""
+        return cache if isinstance(cache, Cache) else cls(cache)
 
     def __len__(self) -> int:
         return len(self.keys)

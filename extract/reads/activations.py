@@ -40,7 +40,7 @@ class OneToken(Read):
     def take(self, value: Tensor, batch: Batch) -> Tensors:
         return {"values": value[batch.tensor(self.where, value.device, lambda: self.slots(batch))]}
 
-    def row_bytes(self, tokens: int, item_bytes: int) -> int:
+    def row_bytes(self, tokens: float, item_bytes: int) -> float:
         return item_bytes * self.info["width"]
 
 
@@ -70,7 +70,7 @@ class Pooled(Read):
         # A maximum is one of the model's own values, so the model's dtype holds it exactly.
         return {"values": pooled.to(value.dtype) if self.maximum else pooled}
 
-    def row_bytes(self, tokens: int, item_bytes: int) -> int:
+    def row_bytes(self, tokens: float, item_bytes: int) -> float:
         return (item_bytes if self.maximum else 4) * self.info["width"]
 
 
@@ -84,7 +84,7 @@ class EveryToken(Read):
         slots = batch.tensor("tokens", value.device, lambda: self.slots(batch))
         return {"values": value[slots], "lengths": batch.tensor("lengths", value.device, lambda: batch.lengths).int()}
 
-    def row_bytes(self, tokens: int, item_bytes: int) -> int:
+    def row_bytes(self, tokens: float, item_bytes: int) -> float:
         return tokens * item_bytes * self.info["width"]
 
 

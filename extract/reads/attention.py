@@ -12,7 +12,7 @@ from extract.chat import Encoded
 from extract.errors import InputError
 from extract.model import Decoder, Shape, Tap
 from extract.packing import Batch
-from extract.reads.read import Insertion, Read, Tensors
+from extract.reads.read import Read, Tensors
 from extract.vectors.file import Vectors, anchor
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class AttentionToVectors(AttentionToTokens):
     def __init__(self, name: str, shape: Shape, vectors: Vectors, info: FeatureInfo) -> None:
         super().__init__(name, shape, vectors.position, len(vectors.vectors), info)
         self.vectors = vectors
-        self.insertion = Insertion(vectors.vectors, vectors.position)
+        self.insertion = vectors.insertion
 
     def keep(self, folder: Path) -> None:
         self.vectors.save(folder / VECTORS_FILE)

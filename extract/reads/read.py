@@ -73,7 +73,7 @@ class Read(ABC):
         """Save what `info["artifact"]` stands for, so that caches and detectors can compute the feature again."""
         raise NotImplementedError
 
-    def row_bytes(self, tokens: int, item_bytes: int) -> int:
+    def row_bytes(self, tokens: float, item_bytes: int) -> float:
         """About how much a prompt's row takes in the cache, where an activation takes `item_bytes`."""
         return 4 * self.info["width"]
 

@@ -35,7 +35,7 @@ class SaeRead(Read):
     def keep(self, folder: Path) -> None:
         self.sae.module.save_model(folder)
 
-    def row_bytes(self, tokens: int, item_bytes: int) -> int:
+    def row_bytes(self, tokens: float, item_bytes: int) -> float:
         return 8 * TYPICAL_ACTIVE
 
     def _encode(self, inputs: Tensor) -> Tensor:

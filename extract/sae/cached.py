@@ -33,7 +33,7 @@ def add_sae(
 
     `sae` is a sae-lens folder or RELEASE:SAE_ID. `name` tells it from another SAE at the same layer.
     """
-    cache = cache if isinstance(cache, Cache) else Cache(cache)
+    cache = Cache.of(cache)
     loaded = load_sae(str(sae), cache.identity, pick_device(device), any_model)
     site = f"{loaded.tap.site}/{loaded.tap.layer}/"
     cached = [feature.removeprefix(site) for feature in cache.feature_names if feature.startswith(site)]
@@ -60,7 +60,7 @@ def encode_cached(path: Path, reads: Sequence[SaeAtToken]) -> None:
         keys = np.unique(cache.table.keys)
         coverage, nothing = cache.index.coverage(keys), np.zeros(len(keys), bool)
         keys = keys[coverage.get(read.plain.name, nothing) & ~coverage.get(read.name, nothing)]
-        keys = keys[~np.isin(keys, np.array(list(cache.index.skipped), keys.dtype))]
+        keys = keys[~cache.index.unfit(keys)]
         if not len(keys):
             continue
         tokens, folded = (cache.index.read(None, array, keys) for array in ("tokens", "folded"))

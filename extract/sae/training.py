@@ -34,7 +34,7 @@ def train_sae(
     device: str = "auto",
 ) -> Cache:
     """Train an SAE, save it as a sae-lens folder at `out`, and add its features to the cache. It sees no labels."""
-    cache = cache if isinstance(cache, Cache) else Cache(cache)
+    cache = Cache.of(cache)
     settings = settings or SaeTrainingSettings()
     feature = settings.feature or default_feature(cache)
     if not (match := TRAINABLE.fullmatch(feature)):

@@ -14,6 +14,7 @@ from extract.atomic import atomic_file
 from extract.cache.manifest import Identity
 from extract.chat import ChatFormat
 from extract.errors import InputError
+from extract.reads.read import Insertion
 
 TOOL = {
     "type": "function",
@@ -37,6 +38,11 @@ class Vectors:
     taught_keys: list[str] = field(default_factory=list, repr=False)
     disturbance: float | None = None
     """The median symmetric KL divergence between next-token distributions with and without them."""
+
+    @property
+    def insertion(self) -> Insertion:
+        """The input of a read that uses them."""
+        return Insertion(self.vectors, self.position)
 
     @classmethod
     def load(cls, path: str | Path) -> "Vectors":
