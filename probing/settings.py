@@ -6,7 +6,7 @@ from typing import Literal
 
 from extract.errors import InputError
 
-ProbeName = Literal["logistic", "xgboost", "lpm", "mean_difference", "mlp", "dann"]
+ProbeName = Literal["logistic", "xgboost", "lpm", "mean-difference", "mlp", "dann"]
 SplitName = Literal["cv", "holdout", "lodo", "loco"]
 
 MOST_REPLICATES = 100_000
@@ -56,7 +56,7 @@ class ThresholdSettings:
     probability: float = 0.5
     """Where the fixed rule cuts."""
     inner_folds: int = 6
-    """Blocks of datasets for choices inside a LODO fold. As many as there are datasets is exact; m cost m(m+1)/2 fits."""
+    """Blocks of datasets for choices inside a LODO fold. m blocks cost m(m+1)/2 fits; one per dataset is exact."""
 
     def __post_init__(self) -> None:
         _require(0 <= self.false_positive_rate < 1, "false_positive_rate must be at least 0 and below 1; 1% is 0.01.")

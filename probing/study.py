@@ -14,6 +14,7 @@ from extract.errors import InputError, suggestion
 from extract.prompts.labels import parse_labels
 from probing import defaults
 from probing.blocks import FeatureBlocks, Matrix
+from probing.evaluation.protocols import split_scores
 from probing.evaluation.splits import Split, column_of, fold_names, linked_groups
 from probing.memory import FitMemory
 from probing.probes.columns import Fits, fit_columns
@@ -94,11 +95,16 @@ class Study:
 
         if remember:
             fingerprints = [(name, self.cache.fingerprint(name)) for name in self.features]
-            memory = FitMemory(self.cache.path, self.probe, fingerprints, self.positions, self.labels, datasets)
+            memory = FitMemory(self.cache.path, self.probe, fingerprints, self.positions, self.labels, datasets.astype(str))
             probes = iter(memory.fits(weights, solve))
         else:
             probes = iter(solve(weights))
         return [Fits([next(probes) for _ in split.folds]) for split in splits]
+
+    def scores(self, splits: Sequence[Split], remember: bool = True) -> list[np.ndarray]:
+        """Each split's (n, k) logits. Only those in its test mask are sure to be there."""
+        probes = [probe for fits in self.fit_together(splits, remember) for probe in fits.probes]
+        return split_scores(self.X, splits, probes)
 
     def describe(self) -> dict[str, Any]:
         """What was studied, as JSON values. Every result carries it."""
