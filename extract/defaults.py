@@ -1,7 +1,20 @@
 """The features that `lodo extract` caches when it is not told which."""
 
+DETECTOR_DEPTHS = (0.4, 0.5, 0.6, 0.7)
+"""The shares of the model's blocks after which the default detector reads."""
+DETECTOR_READS = ("opening", "window")
+
+
+def detector_layers(blocks: int) -> list[int]:
+    """The layers that the default detector reads in a model of this depth."""
+    return sorted({max(round(depth * blocks), 1) - 1 for depth in DETECTOR_DEPTHS})
+
+
+def detector_features(blocks: int) -> list[str]:
+    """The default detector's features for a model of this depth."""
+    return [f"resid/{layer}/{read}" for layer in detector_layers(blocks) for read in DETECTOR_READS]
+
 
 def default_features(blocks: int, width: int) -> list[str]:
-    """The recommended features for a model of this depth and width."""
-    layers = sorted({round(share * (blocks - 1)) for share in (0.4, 0.55, 0.8, 1.0)})
-    return [f"resid/{layer}/{read}" for layer in layers for read in ("turn_end", "mean", "max")]
+    """The default detector's features, and the LODO paper's: the end of the turn in the last layer."""
+    return [*detector_features(blocks), f"resid/{blocks - 1}/turn_end"]
