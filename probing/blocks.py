@@ -1,11 +1,14 @@
 """Several features side by side, loaded one at a time."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
+
+from extract.cache.reader import Cache
+from extract.errors import InputError
 
 Matrix = Any
 """(n, d) features: an ndarray or a scipy CSR matrix."""
@@ -27,6 +30,16 @@ class FeatureBlocks:
         widths = {name: matrix.shape[1] for name, matrix in matrices.items()}
         positions = np.arange(next(iter(matrices.values())).shape[0])
         return cls(widths, positions, lambda name, chosen: matrices[name][chosen])
+
+    @classmethod
+    def cached(cls, cache: Cache, names: Sequence[str], positions: np.ndarray) -> "FeatureBlocks":
+        """Features of a cache's rows at some positions."""
+        for name in names:
+            if isinstance(cache.features(name, positions[:1]), list):
+                raise InputError(
+                    f"{name} has a row for every token. A probe needs one per prompt, such as mean or last."
+                )
+        return cls({name: cache.info(name)["width"] for name in names}, positions, cache.features)
 
     @property
     def shape(self) -> tuple[int, int]:

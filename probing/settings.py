@@ -6,7 +6,7 @@ from typing import Literal
 
 from extract.errors import InputError
 
-ProbeName = Literal["logistic", "xgboost", "lpm", "mean-difference", "mlp", "dann"]
+ProbeName = Literal["ensemble", "logistic", "xgboost", "lpm", "mean-difference", "mlp", "dann"]
 SplitName = Literal["cv", "holdout", "lodo", "loco"]
 
 MOST_REPLICATES = 100_000
@@ -107,7 +107,7 @@ class EvaluationSettings(MetricSettings, ThresholdSettings):
     baselines: bool = True
     """Show the model-free baselines, and the paper's recipe beside our default."""
     classifier: tuple[str, ...] = ()
-    """Hugging Face text classifiers to score as baselines."""
+    """Hugging Face text classifiers as baselines. MODEL=LABEL names the benign label, where that is unclear."""
     guard: tuple[str, ...] = ()
     """Guard LLMs, whose own chat template asks for a verdict, to score as baselines."""
     judge: tuple[str, ...] = ()

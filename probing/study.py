@@ -44,7 +44,7 @@ class Study:
         estimator: BaseEstimator | None = None,
         positions: np.ndarray | None = None,
     ) -> None:
-        self.cache = cache if isinstance(cache, Cache) else Cache(cache)
+        self.cache = Cache.of(cache)
         self.settings = settings = settings or ProbeSettings()
         self.features, probe = _features_and_probe(self.cache, settings)
         self.probe = probe if estimator is None else estimator
@@ -69,8 +69,7 @@ class Study:
     @cached_property
     def blocks(self) -> FeatureBlocks:
         """The features of `rows`, not yet loaded."""
-        widths = {name: self.cache.info(name)["width"] for name in self.features}
-        return FeatureBlocks(widths, self.positions, self.cache.features)
+        return FeatureBlocks.cached(self.cache, self.features, self.positions)
 
     @cached_property
     def X(self) -> Matrix | FeatureBlocks:
@@ -95,7 +94,9 @@ class Study:
 
         if remember:
             fingerprints = [(name, self.cache.fingerprint(name)) for name in self.features]
-            memory = FitMemory(self.cache.path, self.probe, fingerprints, self.positions, self.labels, datasets.astype(str))
+            memory = FitMemory(
+                self.cache.path, self.probe, fingerprints, self.positions, self.labels, datasets.astype(str)
+            )
             probes = iter(memory.fits(weights, solve))
         else:
             probes = iter(solve(weights))
@@ -173,15 +174,12 @@ def _sae_note(name: str, sae: dict[str, Any]) -> str:
 
 def _features_and_probe(cache: Cache, settings: ProbeSettings) -> tuple[list[str], BaseEstimator]:
     for name in settings.features:
-        if name not in cache.feature_names:
-            raise InputError(f"{cache.path} has no feature {name!r}. {suggestion(name, cache.feature_names)}")
+        cache.info(name)
     if settings.features:
         features, probe = list(settings.features), defaults.probe_for(settings.features)
     else:
         features, probe = (defaults.paper_recipe if settings.probe else defaults.recommended)(cache)
-    if settings.probe == "logistic":
-        probe = make_probe("logistic", C=1.0 if any(name.startswith("sae/") for name in features) else 0.1)
-    elif settings.probe and type(chosen := make_probe(settings.probe)) is not type(probe):
+    if settings.probe and type(chosen := make_probe(settings.probe)) is not type(probe):
         probe = chosen
     if settings.C is not None:
         if "C" not in probe.get_params():

@@ -45,7 +45,14 @@ def evaluate(
     """
     settings = settings or EvaluationSettings(threshold="fixed")
     X = X.input_for(probe) if isinstance(X, FeatureBlocks) else as_features(X)
-    given = {"id": ids, "dataset": datasets, "group": groups, "label": labels, "key": keys, settings.category: categories}
+    given = {
+        "id": ids,
+        "dataset": datasets,
+        "group": groups,
+        "label": labels,
+        "key": keys,
+        settings.category: categories,
+    }
     rows = _rows(X.shape[0], given)
     if keys is None:
         rows["key"] = identical_rows(next(X.items())[1] if isinstance(X, FeatureBlocks) else X)
@@ -92,6 +99,8 @@ def _rows(count: int, given: dict[str, ArrayLike | None]) -> pd.DataFrame:
         if values is None:
             continue
         if np.shape(values) != (count,):
-            raise InputError(f"X has {count:,} rows, so `{name}` needs as many values. Its shape is {np.shape(values)}.")
+            raise InputError(
+                f"X has {count:,} rows, so `{name}` needs as many values. Its shape is {np.shape(values)}."
+            )
         rows[name] = pd.Series(values).array
     return rows

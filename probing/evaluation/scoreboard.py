@@ -125,7 +125,9 @@ class Scoreboard:
         for other in map(self.values, columns):
             shared = scored & ~np.isnan(other)
             same_rows = shared.sum() == scored.sum()
-            (ours,), (our_draws,) = on_all if same_rows else bootstrap.draws([Curve.roc_auc], self.labels, scores, shared)
+            (ours,), (our_draws,) = (
+                on_all if same_rows else bootstrap.draws([Curve.roc_auc], self.labels, scores, shared)
+            )
             (theirs,), (their_draws,) = bootstrap.draws([Curve.roc_auc], self.labels, other, shared)
             interval = partial(bootstrap.interval, units=bootstrap.units_of_rarer_class(self.labels, shared))
             results.append((interval(theirs, their_draws), interval(ours - theirs, our_draws - their_draws)))
