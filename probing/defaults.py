@@ -1,10 +1,12 @@
 """The features and the probe that are used when the user names none."""
 
+import re
 from collections.abc import Sequence
 
 from sklearn.base import BaseEstimator
 
 from extract.cache.reader import Cache
+from extract.defaults import DETECTOR_READS, detector_layers
 from extract.errors import InputError
 from probing.probes.registry import make_probe
 
@@ -23,15 +25,31 @@ def paper_recipe(cache: Cache) -> tuple[list[str], BaseEstimator]:
 
 
 def recommended(cache: Cache) -> tuple[list[str], BaseEstimator]:
-    """The default detector's features and probe."""
-    return paper_recipe(cache)
+    """The default detector: the ensemble probe on the opening and window reads of the middle layers.
+
+    Where the cache lacks one of those layers, the nearest stands in. A cache with neither read gets the paper's recipe.
+    """
+    chosen = set()
+    for read in DETECTOR_READS:
+        matches = (re.fullmatch(rf"resid/(\d+)/{read}", name) for name in cache.feature_names)
+        if cached := sorted(int(match[1]) for match in matches if match):
+            chosen |= {(_nearest(cached, layer), read) for layer in detector_layers(cache.identity.blocks)}
+    if not chosen:
+        return paper_recipe(cache)
+    return [f"resid/{layer}/{read}" for layer, read in sorted(chosen)], make_probe("ensemble")
 
 
 def probe_for(features: Sequence[str]) -> BaseEstimator:
     """The default probe for features that the user named."""
+    if all(name.rpartition("/")[2] in DETECTOR_READS for name in features):
+        return make_probe("ensemble")
     if all(name.startswith("attn/") for name in features):
         return make_probe("xgboost", max_depth=5)
     return make_probe("logistic", C=1.0 if any(name.startswith("sae/") for name in features) else 0.1)
+
+
+def _nearest(layers: list[int], wanted: int) -> int:
+    return min(layers, key=lambda layer: abs(layer - wanted))
 
 
 def _nearness_to_paper(name: str) -> tuple[bool, bool, int, int]:
