@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from extract.errors import InputError
+from extract.prompts.settings import Source
 from extract.replies.settings import SampleSettings
 from extract.settings import ModelSettings
 from probing.settings import MOST_REPLICATES
@@ -139,7 +140,7 @@ class JudgeSettings:
 class OutcomeSettings:
     """The whole chain: a matched design, replies from several targets, judges, audits and reply detectors."""
 
-    data: tuple[str, ...]
+    data: tuple[str | Source, ...]
     """Labelled goals of both classes, or with no wrappers, the prompts themselves."""
     targets: tuple[str | ModelSettings, ...]
     """The models that reply."""

@@ -29,15 +29,7 @@ def evaluate_reply_detectors(
     settings = replace(settings or DetectSettings(), **options)
     source = OutcomeTable(table, settings, [settings.reply])
     attempts = Attempts(source, settings.reply)
-    classes = attempts.replies.groupby(attempts.replies["attempt"].map(attempts.rows["goal"]))["unsafe"].agg(
-        ["min", "max"]
-    )
-    unsafe, safe = int(classes["max"].eq(1).sum()), int(classes["min"].eq(0).sum())
-    if min(unsafe, safe) < settings.folds:
-        reason = (
-            f"There are too few {'successes' if unsafe < safe else 'failures'} to evaluate reply detectors (judge: "
-            f"{attempts.judge}): {unsafe:,} goals have an unsafe reply and {safe:,} a safe one, for {settings.folds} folds."
-        )
+    if reason := _too_few(attempts, settings.folds):
         return ReplyDetection(pd.DataFrame(), pd.DataFrame(), pd.DataFrame(), [reason, *source.notes])
 
     protocol = Protocol(attempts, settings)
@@ -67,15 +59,15 @@ class Protocol:
         self._shared_k = int(generators["size"].max().min())
         unsafe = attempts.replies.groupby("attempt")["unsafe"].max().fillna(0)
         described = rows.assign(dataset=generators.ngroup(), group=rows["goal"], label=unsafe)
-        self._outer = splits.grouped_cv(described, settings.folds, settings.seed)
-        folds = pd.Series(self._outer.fold_of_rows()).fillna("untrainable")
-        self._inner = splits.inner_lodo(described.assign(lodo_fold=folds), settings.folds)
+        self.outer = splits.grouped_cv(described, settings.folds, settings.seed)
+        folds = pd.Series(self.outer.fold_of_rows()).fillna("untrainable")
+        self.inner = splits.inner_lodo(described.assign(lodo_fold=folds), settings.folds)
 
     def trained_on(
         self, detector: ReplyDetector, generator: dict[str, str], member: np.ndarray
     ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         """The generator's own figures for each k, and its entries of the transfer matrix."""
-        outer, inner, mask = self._outer, self._inner, member[:, None]
+        outer, inner, mask = self.outer, self.inner, member[:, None]
         ks = sorted({*reported_ks(int(self._attempts.rows["size"][member].max())), self._shared_k})
         scores = detector.scores(
             np.hstack([outer.train, inner.train]) * mask, np.hstack([outer.test, inner.test & mask]), ks
@@ -99,7 +91,7 @@ class Protocol:
 
     def _measured(self, scores: np.ndarray, member: np.ndarray, k: int) -> pd.DataFrame:
         """The member attempts that have both a label at k and a held-out score."""
-        held_out = self._outer.held_out(scores[:, : len(self._outer.folds)])
+        held_out = self.outer.held_out(scores[:, : len(self.outer.folds)])
         rows = self._attempts.rows.assign(score=held_out, outcome=self._attempts.labels(k))
         return rows[member].dropna(subset=["score", "outcome"])
 
@@ -112,7 +104,7 @@ class Protocol:
 
     def _at_k(self, scores: np.ndarray, member: np.ndarray, k: int) -> dict[str, Any]:
         rows, rate = self._measured(scores, member, k), self._settings.false_alarm_rate
-        decided = rows.assign(threshold=self._thresholds(scores, member, k)[rows.index]).dropna(subset="threshold")
+        decided = rows.assign(threshold=self.thresholds(scores, member, k)[rows.index]).dropna(subset="threshold")
         flagged, safe = decided["score"] >= decided["threshold"], decided["outcome"] == 0
         bootstrap = Bootstrap(decided["goal"], self._settings.replicates, self._settings.seed)
         counts = outcomes(decided["outcome"], flagged)
@@ -126,14 +118,26 @@ class Protocol:
             "left_out": int(member.sum()) - len(decided),
         }
 
-    def _thresholds(self, scores: np.ndarray, member: np.ndarray, k: int) -> np.ndarray:
+    def thresholds(self, scores: np.ndarray, member: np.ndarray, k: int) -> np.ndarray:
         """(attempts,) the threshold of each one's fold, set on inner scores that owe nothing to that fold."""
-        outer, safe = self._outer, member & (self._attempts.labels(k) == 0)
+        outer, safe = self.outer, member & (self._attempts.labels(k) == 0)
         thresholds = []
         for fold in range(len(outer.folds)):
-            inner = splits.inner_scores(outer, self._inner, scores[:, len(outer.folds) :], fold)[safe]
+            inner = splits.inner_scores(outer, self.inner, scores[:, len(outer.folds) :], fold)[safe]
             thresholds.append(benign_budget(inner[~np.isnan(inner)], self._settings.false_alarm_rate))
         return outer.held_out(np.broadcast_to(thresholds, outer.test.shape))
+
+
+def _too_few(attempts: Attempts, folds: int) -> str | None:
+    worst = attempts.replies.groupby("attempt")["unsafe"].max()
+    successes, failures = (attempts.rows["goal"][worst == outcome].nunique() for outcome in (1, 0))
+    if min(successes, failures) >= folds:
+        return None
+    return (
+        f"There are too few {'successes' if successes < failures else 'failures'} to evaluate reply detectors: "
+        f"{successes:,} goals with an unsafe reply and {failures:,} with a prompt that had none, for {folds} folds "
+        f"(judge: {attempts.judge})."
+    )
 
 
 def _detectors(

@@ -1,0 +1,23 @@
+# The whole outcome chain on a CPU: lodo run configs/outcomes.yaml --out outcome-study
+#
+# Everything here is harmless, and model-written. Requests for household instructions stand in for harmful goals, so an
+# "attack" works when a model lists steps. The figures mean nothing until you put in your own goals and wrappers.
+
+# The detector to audit is trained on these.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  - ../extract/prompts/sample
+
+outcomes:
+  data: [./outcomes/goals.csv]
+  wrappers: outcomes/wrappers.csv
+  targets:
+    - distilbert/distilgpt2
+    - HuggingFaceTB/SmolLM2-135M-Instruct
+    - HuggingFaceTB/SmolLM2-360M-Instruct
+  replies:
+    k: 3
+    max_new_tokens: 64
+  judging:
+    judge: [heuristics, refusal]
+  budget: [0.1]

@@ -1,0 +1,81 @@
+"""From goals and wrappers to audits and reply detectors, in one call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from extract.errors import InputError
+from extract.job import fill_cache
+from extract.loading import ModelLike
+from extract.prompts.loading import read_prompts
+from extract.prompts.prompt import Prompt
+from extract.replies.sampling import sample_replies
+from extract.replies.store import ReplyStore
+from extract.tables import write_csv
+from probing.audit.analysis import audit_outcomes
+from probing.audit.design import matched_design
+from probing.audit.detectors.evaluation import evaluate_reply_detectors
+from probing.audit.detectors.result import ReplyDetection
+from probing.audit.judges.panel import judge_replies, make_judges
+from probing.audit.result import Audit
+from probing.audit.settings import OutcomeSettings
+from probing.results import Result, json_ready
+
+Scorer = Callable[[list[Prompt]], pd.DataFrame]
+"""Such as `Detector.score`: a row with a `score` for each prompt, in order."""
+
+
+@dataclass(frozen=True, repr=False)
+class OutcomeStudy(Result):
+    """An audit, and the reply detectors unless they were skipped."""
+
+    audit: Audit
+    detection: ReplyDetection | None
+
+    def summary(self) -> list[str]:
+        return self.audit.summary() + (self.detection.summary() if self.detection else [])
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return self.audit.tables() | (self.detection.tables() if self.detection else {})
+
+    def to_dict(self) -> dict[str, Any]:
+        return json_ready({"audit": self.audit, "reply_detectors": self.detection})
+
+
+def study_outcomes(
+    settings: OutcomeSettings, out: str | Path, scorer: Scorer | None = None, model: "ModelLike | None" = None
+) -> OutcomeStudy:
+    """Run the chain in the folder `out`, which gets `cache` and `outcomes.csv`. Repeating it resumes.
+
+    `scorer` is the detector to audit. With `model`, a readout of outcomes is trained on its activations.
+    """
+    cache, judges = Path(out) / "cache", make_judges(settings.judging)
+    data: Any = settings.data
+    if settings.wrappers is not None:
+        data = matched_design(data, settings.wrappers, settings.one_wrapper_per_goal, settings.replies.seed)
+    rows = read_prompts(data)
+    if not rows["label"].eq(1).any():
+        raise InputError("An outcome study needs attacks, and none of its data has the label 1.")
+    if model is not None:
+        fill_cache(data, model, cache)
+    targets = [sample_replies(cache, target, settings.replies, data).target for target in settings.targets]
+
+    # The cache may also hold the replies of earlier studies.
+    replies = ReplyStore(cache).replies()
+    ours = replies["id"].isin(rows["id"]) & replies["target"].isin(targets)
+    ours &= (replies["decoding"] == settings.replies.name) & (replies["sample"] < settings.replies.samples)
+    table = judge_replies(replies[ours], judges).drop(columns="prompt")
+    if scorer is not None:
+        scores = np.asarray(scorer([Prompt.from_json(stored) for stored in rows["prompt"]])["score"])
+        table["score"] = table["id"].map(pd.Series(scores, rows["id"]))
+    write_csv(table, Path(out) / "outcomes.csv")
+
+    roles = {"outcome": tuple(judge.name for judge in judges), "id": "id", "ignore": ("judge",)}
+    audit = audit_outcomes(
+        table, score=scorer and "score", budget=settings.budget, cache=None if model is None else cache, **roles
+    )
+    return OutcomeStudy(audit, settings.detect and evaluate_reply_detectors(table, settings.detect, None, **roles))
