@@ -118,7 +118,7 @@ def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
 
 
 def peer_fit(problem: Problem, X: Any, fit: int) -> tuple[np.ndarray, float, int]:
-    """Raw coefficients, intercept and steps of scikit-learn at its default tolerance. Sparse X has unit rows already."""
+    """Raw coefficients, intercept and steps of scikit-learn at its default tolerance. Sparse X has unit rows."""
     rows, y = np.flatnonzero(problem.weights[:, fit]), problem.y
     if torch.is_tensor(X):
         rows, y = torch.tensor(rows, device=X.device), torch.tensor(y, device=X.device)

@@ -29,8 +29,12 @@ class Fits:
 
     def scores(self, X: Any, mask: np.ndarray | None = None) -> np.ndarray:
         """(n, k) logits. With a mask (n, k), entries outside it may be NaN."""
-        X = _prepared(X, self.probes[0]) if self.probes else X
-        if self.probes and all(isinstance(probe, LinearProbe) for probe in self.probes):
+        if not self.probes:
+            return np.empty((X.shape[0], 0))
+        X = _prepared(X, self.probes[0])
+        if hasattr(self.probes[0], "joint_logits"):
+            return self.probes[0].joint_logits(self.probes, X)
+        if all(isinstance(probe, LinearProbe) for probe in self.probes):
             return self._linear_scores(X)
         scores = np.full((X.shape[0], len(self.probes)), np.nan)
         for column, probe in enumerate(tracked(self.probes, "Scoring", len(self.probes), "fits")):

@@ -13,8 +13,8 @@ from probing.probes.solver.lbfgs import Inverse
 CPU_BLOCK_VALUES = 2**19
 GPU_BLOCK_VALUES = 2**26
 ORIGIN_SAMPLE_ROWS = 101
-# Standard deviations between a feature's mean and the origin, past which float32 products cancel too many digits.
-LARGEST_OFFSET = 200
+# Standard deviations between a feature's mean and the origin, past which products cancel too many digits.
+LARGEST_OFFSET = {torch.float32: 200, torch.float64: 10_000}
 SHARED_SCALE_RANGE = 2
 
 
@@ -41,11 +41,11 @@ class DenseDesign:
             deviation = vector_norm(deviation * varies, dim=1, keepdim=True).expand_as(deviation)
         self.scale = torch.where(varies | (deviation > 0) & (not standardise), deviation, 1)
         self.inverse_scale = (varies / self.scale).to(dtype)
-        self.precise = (offset.abs() <= LARGEST_OFFSET * deviation).all(dim=1)
+        self.precise = (offset.abs() <= LARGEST_OFFSET[dtype] * deviation).all(dim=1)
 
         typical = (deviation * varies).square().sum(dim=0).div(varies.sum(dim=0).clamp(min=1)).sqrt()
         self.shared_inverse_scale = torch.where(typical > 0, 1 / typical, 0)
-        self.centring = not (X.dtype == dtype and bool((self.mean.abs() <= LARGEST_OFFSET * self.scale).all()))
+        self.centring = not (X.dtype == dtype and bool((self.mean.abs() <= LARGEST_OFFSET[dtype] * self.scale).all()))
         if not self.centring:
             self.origin = torch.zeros_like(self.origin)
 
@@ -77,7 +77,7 @@ class DenseDesign:
             block = self.X[rows.to(self.X.device)].to(self.device).sub_(self.origin).to(self.dtype)
             return block.mul_(inverse_scale).sub_(centre)
 
-        inverse = shared_inverse(standardised, curvature.mean(dim=0), self.width, 1 / C)
+        inverse = shared_inverse(standardised, curvature, self.width, 1 / C)
         return lambda gradients, fits: inverse(gradients * conversion[fits]).mul_(conversion[fits])
 
     def total_variance(self, shares: Tensor, means: Tensor) -> Tensor:
@@ -88,6 +88,11 @@ class DenseDesign:
         """Coefficients (k, d) and intercepts (k,) for X as it was given, and the scales (k, d), in float64."""
         coefficients = parameters[:, :-1].double() * self.inverse_scale
         return coefficients, parameters[:, -1] - coefficients @ self.origin.double(), self.scale
+
+    def parameters_of(self, lines: Tensor) -> Tensor:
+        """The reverse of `raw_lines`, for coefficients and intercepts side by side (k, d + 1)."""
+        intercepts = lines[:, -1] + lines[:, :-1] @ self.origin.double()
+        return torch.cat([lines[:, :-1] * self.scale, intercepts[:, None]], dim=1)
 
     def _moments(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """(k, d) each fit's mean, measured from the origin, and its standard deviation."""

@@ -1,37 +1,46 @@
 """One approximate inverse Hessian for all fits. It sets how fast they converge, never where."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-ROWS_PER_FEATURE = {"cpu": 4, "cuda": 16}
+ROWS_PER_FEATURE = {"cpu": 3, "cuda": 16}
 LARGEST_SIDE = {"cpu": 6144, "cuda": 16384}
 BLOCK_VALUES = {"cpu": 2**22, "cuda": 2**27}
+EFFORT = {"cpu": 12, "cuda": 300}
+HARD_PROBLEM_EFFORT = 4
 PANELS = 4
-NOISE_DAMPING = 0.05
 
 
 def shared_inverse(
     features: Callable[[Tensor], Tensor], curvature: Tensor, width: int, penalty: float
 ) -> Callable[[Tensor], Tensor]:
-    """Multiplies (a, d) by about the inverse of  Z' diag(curvature) Z + penalty.  features(rows) gives Z[rows]."""
+    """Multiplies (a, d) by about the inverse of  Z' diag(h) Z + penalty.
+
+    h is the mean over fits of curvature (k, n), and features(rows) gives Z[rows].
+    """
     kind = curvature.device.type
-    trained = int((curvature > 0).sum())
-    if width <= min(trained, LARGEST_SIDE[kind]):
+    # Building it should cost about as much as a fixed number of steps, each of which reads every row for every fit.
+    effort = EFFORT[kind] * (HARD_PROBLEM_EFFORT if curvature.dtype == torch.float64 else 1)
+    side = min(LARGEST_SIDE[kind], int(math.sqrt(effort * curvature.shape[1] * max(len(curvature), 16))))
+    curvature = curvature.mean(dim=0)
+    if width <= min(int((curvature > 0).sum()), side):
         rows, roots, _ = _sample(curvature, max(ROWS_PER_FEATURE[kind] * width, 2048))
         hessian = curvature.new_zeros(width, width)
         step = max(1, BLOCK_VALUES[kind] // width)
         for block, block_roots in zip(rows.split(step), roots.split(step), strict=True):
-            _add_gram(hessian, features(block).mul_(block_roots))
+            _add_gram(hessian, features(block).mul_(block_roots), rounding=True)
         return _solver(hessian, penalty)[0]
 
     # With fewer rows than features, Woodbury's identity inverts a matrix of rows by rows instead.
-    rows, roots, chances = _sample(curvature, min(LARGEST_SIDE[kind], max(trained // 2, 2**25 // width)))
+    rows, roots, chances = _sample(curvature, side)
     sketch = features(rows).mul_(roots)
-    gram = sketch @ sketch.T
+    gram = sketch.new_zeros(len(rows), len(rows))
+    _add_gram(gram, sketch.T)
     # Rows that were left out still curve the directions that the sketch misses.
-    solve, damping = _solver(gram, penalty + NOISE_DAMPING * float((gram.diagonal() * (1 - chances)).mean()), True)
+    solve, damping = _solver(gram, penalty + float((gram.diagonal() * (1 - chances)).mean()), True)
     return lambda gradients: torch.addmm(gradients, solve(gradients @ sketch.T), sketch, alpha=-1).div_(damping)
 
 
@@ -47,9 +56,9 @@ def _sample(curvature: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
     return rows, (curvature[rows] / chances).sqrt()[:, None], chances
 
 
-def _add_gram(total: Tensor, block: Tensor) -> None:
+def _add_gram(total: Tensor, block: Tensor, rounding: bool = False) -> None:
     """Add block' block to at least the lower triangle of total."""
-    if block.is_cuda and block.dtype == torch.float32:
+    if rounding and block.is_cuda and block.dtype == torch.float32:
         # Rounding the rows, and not the products, leaves the sum positive semi-definite.
         rounded = block.bfloat16()
         total += torch.mm(rounded.T, rounded, out_dtype=torch.float32)

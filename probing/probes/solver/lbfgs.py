@@ -21,6 +21,7 @@ FIRST_PATIENCE = 2
 MARGIN = 0.3
 # ...unless the gradient, which bounds the error but loosely, allows an error of more tolerances than this.
 BOUND_SLACK = 30
+STALL_ROUNDINGS = 20
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Target:
     C: float
     tolerance: float
     max_steps: int
+    steps_taken: int = 0
 
 
 Inverse = Callable[[Tensor, Tensor], Tensor]
@@ -65,15 +67,18 @@ class Solution:
 
 
 def minimise(
-    design: Design, signs: Tensor, weights: Tensor, target: Target, report: Callable[[float], None]
+    design: Design, signs: Tensor, weights: Tensor, start: Tensor, target: Target, report: Callable[[float], None]
 ) -> Solution:
-    """Fit each row of signs (k, n; +1 or -1) and weights (k, n). `report` is told how many fits' worth is done."""
-    search = _Search(design, signs, weights, target)
+    """Fit each row of signs (k, n; +1 or -1) and weights (k, n), from the parameters `start` (k, d + 1).
+
+    `report` is told how many fits' worth of the work is done.
+    """
+    search = _Search(design, signs, weights, start, target)
     count = len(weights)
     solution = Solution(search.parameters.clone(), search.fits * 0, search.fits < 0)
     while True:
         excess = search.excess_error()
-        finished = ~(excess > 1) | (search.steps >= target.max_steps)
+        finished = ~(excess > 1) | search.stalled() | (search.steps >= target.max_steps)
         remaining = excess.tolist()
         report(count - sum(min(1, math.log(error) / math.log(1e4)) for error in remaining if error > 1))
         if finished.any():
@@ -90,13 +95,13 @@ def minimise(
 class _Search:
     """The state of the fits that are still running."""
 
-    def __init__(self, design: Design, signs: Tensor, weights: Tensor, target: Target) -> None:
+    def __init__(self, design: Design, signs: Tensor, weights: Tensor, start: Tensor, target: Target) -> None:
         self.design, self.target = design, target
         self.signs, self.weights = signs, weights
         self.fits = torch.arange(len(weights), device=weights.device)
-        self.parameters = weights.new_zeros(len(weights), design.width + 1)
-        self.wrongness = torch.zeros_like(weights)  # -sign * logit
-        self.steps, self.patience = 0, FIRST_PATIENCE
+        self.parameters = start
+        self.wrongness = self._wrongness(start) if start.any() else torch.zeros_like(weights)
+        self.steps, self.patience = target.steps_taken, FIRST_PATIENCE
         self.moves = weights.new_full((len(weights), 1), math.inf)
         self.gradient = self._gradient()
         self._precondition(self._curvature())
@@ -112,7 +117,7 @@ class _Search:
         """Move every fit to near the minimum along its L-BFGS direction."""
         self._refresh_if_stale()
         direction = self._direction()
-        change = self.design.logits(direction[:, :-1], self.fits).add_(direction[:, -1:]).mul_(self.signs).neg_()
+        change = self._wrongness(direction)
         length = self._line_search(direction, change)[:, None]
         move, previous = direction.mul_(length), self.gradient
         self.parameters += move
@@ -148,6 +153,14 @@ class _Search:
         intercept = self.gradient[:, -1].abs() / (self.total_curvature[:, 0] * tolerance)
         return torch.fmin(bound / MARGIN, torch.maximum(movement, bound / BOUND_SLACK)).maximum(intercept)
 
+    def stalled(self) -> Tensor:
+        """(a,) which fits rounding has brought to a halt."""
+        return self.moves[:, -3:].amax(dim=1) < STALL_ROUNDINGS * torch.finfo(self.moves.dtype).eps
+
+    def _wrongness(self, parameters: Tensor) -> Tensor:
+        """(a, n) each row's logit for the class that it does not have."""
+        return self.design.logits(parameters[:, :-1], self.fits).add_(parameters[:, -1:]).mul_(self.signs).neg_()
+
     def _gradient(self) -> Tensor:
         residuals = torch.sigmoid(self.wrongness).mul_(self.weights).mul_(self.signs)
         gradient = self.parameters / self.target.C
@@ -173,6 +186,7 @@ class _Search:
         curvature = self._curvature()
         shared = curvature.mean(dim=0)
         if (shared - self.known_curvature).abs().sum() > STALE_CURVATURE * shared.sum():
+            del self.inverse  # Never hold two.
             self._precondition(curvature)
             self.patience += self.patience // 2
         else:

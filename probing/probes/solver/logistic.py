@@ -1,6 +1,5 @@
-"""Logistic fits: together in float32, and alone in float64 where that falls short."""
+"""Logistic fits: together in float32. Those that fall short go on together in float64, and then alone."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -9,12 +8,11 @@ import torch
 from torch import Tensor
 
 from probing.probes.features import Features
-from probing.probes.solver.dense import DenseDesign
 from probing.probes.solver.lbfgs import Target, minimise
 from probing.probes.solver.workspace import Line, Workspace, lines_of
 from probing.probes.weights import balanced
 
-SHARED_STEPS = 200
+SHARED_STEPS = 150
 
 
 def logistic_lines(X: Features, y: np.ndarray, weights: np.ndarray, target: Target, device: str) -> list[Line]:
@@ -24,16 +22,26 @@ def logistic_lines(X: Features, y: np.ndarray, weights: np.ndarray, target: Targ
 
 
 def _chunk(workspace: Workspace, target: Target, positive: Tensor, weights: Tensor) -> list[Line]:
-    def attempt(fits: slice, target: Target, dtype: torch.dtype, report: Callable[[float], None]) -> list[Line]:
+    lines: dict[int, Line] = {}
+
+    def attempt(fits: list[int], target: Target, dtype: torch.dtype) -> list[int]:
+        """Solve these fits together, and return those that did not converge."""
         design = workspace.design(weights[fits], dtype)
-        signs = positive[fits].to(dtype) * 2 - 1
-        solution = minimise(design, signs, balanced(weights[fits].to(dtype), positive[fits]), target, report)
-        converged = solution.converged & design.precise if isinstance(design, DenseDesign) else solution.converged
-        return lines_of(design, solution.parameters, solution.steps, converged)
+        start = torch.zeros(len(fits), design.width + 1, dtype=dtype, device=workspace.device)
+        if target.steps_taken:
+            earlier = np.array([np.append(lines[fit].coef, lines[fit].intercept) for fit in fits])
+            start = design.parameters_of(torch.from_numpy(earlier).to(start)).nan_to_num(0, 0, 0)
+        done = sum(line.converged for line in lines.values())
+        signs, row_weights = positive[fits].to(dtype) * 2 - 1, balanced(weights[fits].to(dtype), positive[fits])
+        solution = minimise(design, signs, row_weights, start, target, lambda more: workspace.report(done + more))
+        converged = solution.converged & design.precise
+        lines.update(zip(fits, lines_of(design, solution.parameters, solution.steps, converged), strict=True))
+        return [fit for fit in fits if not lines[fit].converged]
 
     brief = replace(target, max_steps=min(target.max_steps, SHARED_STEPS))
-    lines = attempt(slice(None), brief, torch.float32, workspace.report)
-    for fit, line in enumerate(lines):
-        if not line.converged:
-            lines[fit : fit + 1] = attempt(slice(fit, fit + 1), target, torch.float64, lambda _: workspace.report(0))
-    return lines
+    if unfinished := attempt(list(range(len(weights))), brief, torch.float32):
+        taken = max(lines[fit].steps for fit in unfinished)
+        resumed = replace(target, steps_taken=taken, max_steps=min(target.max_steps, taken + SHARED_STEPS))
+        for fit in attempt(unfinished, resumed, torch.float64):
+            attempt([fit], target, torch.float64)
+    return list(lines.values())

@@ -58,6 +58,7 @@ class SparseDesign:
     """CSR features (n, d) with rows scaled to unit length, held in tiles of rows beside their transposes."""
 
     history = 3
+    precise = True
 
     def __init__(self, X: Features, dtype: torch.dtype, device: torch.device) -> None:
         self.width = X.shape[1]
@@ -92,6 +93,9 @@ class SparseDesign:
         """Coefficients (k, d), intercepts (k,) and scales (k, d), which are all one."""
         coefficients = parameters[:, :-1].double()
         return coefficients, parameters[:, -1].double(), coefficients.new_ones(1, self.width)
+
+    def parameters_of(self, lines: Tensor) -> Tensor:
+        return lines
 
     def _sums(self, row_weights: Tensor, power: int) -> Tensor:
         table = (row_weights * self.inverse_lengths**power).T.contiguous()

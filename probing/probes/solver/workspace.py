@@ -16,7 +16,7 @@ from probing.probes.solver.dense import DenseDesign
 from probing.probes.solver.sparse import SparseDesign
 
 CHUNK_VALUES = {"cpu": 2**22, "cuda": 2**24}
-CHUNK_FITS = (8, 128)
+CHUNK_FITS = (4, 128)
 SPARSE_BYTES_PER_VALUE = 48
 
 

@@ -96,6 +96,14 @@ def test_many_columns_of_fractional_weights_and_own_labels_are_solved_in_chunks(
     assert_equals_scikit_learn(X.astype(np.float64), labels, weights, 1.0)
 
 
+@pytest.mark.parametrize("make", [activations, sae_features])
+def test_a_tolerance_beyond_float32_is_met_by_going_on_in_float64(make):
+    X, y, datasets = make()
+    weights = leave_one_out(datasets)
+    for column, probe in enumerate(fit_columns(LogisticProbe(C=1, tol=1e-9), X, y, weights).probes):
+        assert relative_error(probe.coef_[0], reference(X, y, weights[:, column], 1)[0]) < 1e-8
+
+
 def test_features_too_wide_for_a_hessian_reach_the_same_optimum(monkeypatch):
     monkeypatch.setitem(hessian.LARGEST_SIDE, "cpu", 50)
     X, y, datasets = activations(400, 100)
