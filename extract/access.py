@@ -5,6 +5,7 @@ from typing import Literal
 from extract.errors import InputError
 
 TIMEOUT_SECONDS = 10
+REFUSALS = (401, 403, 404)
 
 
 def check_access(name: str, kind: Literal["model", "dataset"], revision: str | None = None) -> str | None:
@@ -26,6 +27,13 @@ def check_access(name: str, kind: Literal["model", "dataset"], revision: str | N
             f"{name} is neither a path on this machine nor a {kind} on the hub. "
             "Check the name, and if it is private, run `hf auth login`."
         ) from None
+    except errors.HfHubHTTPError as error:
+        if (status := error.response.status_code) in REFUSALS:
+            raise InputError(
+                f"The hub refused the {kind} {name} (HTTP {status}). Check the name, that you accepted any terms at "
+                f"{page}, and that your token (`hf auth login`) may read gated repositories."
+            ) from None
+        return None
     except Exception:  # No answer, in whichever way the HTTP library puts it. A local copy may still serve.
         return None
     return info.sha

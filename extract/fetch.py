@@ -39,17 +39,18 @@ def fetch(config_path: str | Path) -> Path:
     pinned_path, store = path.with_suffix(".pinned.yaml"), path.with_suffix(".pinned")
     sources = [source for entry in data_entries(path) for source in expanded(entry)]
     _check_outputs(pinned_path, store)
-    commits = _check_everything(config, sources, path.parent)
+    models = _hub_models(config, path.parent)
+    _check_everything(models, sources)
 
     store.mkdir(exist_ok=True)
     (store / MARKER).write_text(f"What `lodo fetch` downloaded for {pinned_path.name}.\n", "utf-8")
     pinned = config | {"data": [_pinned_source(source, store) for source in sources]}
     pinned = _rewritten(pinned, ("sae",), partial(_pinned_sae, store=store))
-    snapshots = {name: _download_model(name, commit) for name, commit in commits.items()}
+    snapshots = {model.model: _download_model(model) for model in models}
     pinned = _rewritten(pinned, MODEL_FIELDS, lambda name: str(snapshots.get(name, name)))
-    if (model := config.get("model")) in list(commits):
+    if (model := config.get("model")) in list(snapshots):
         # By name, not by folder, so that caches and detectors record a model that other machines can find.
-        pinned |= {"model": model, "revision": commits[model]}
+        pinned |= {"model": model, "revision": snapshots[model].name}
     with atomic_file(pinned_path) as scratch:
         scratch.write_text(HEADER + yaml.safe_dump(pinned, sort_keys=False, allow_unicode=True), "utf-8")
     return pinned_path
@@ -61,15 +62,21 @@ def _check_outputs(pinned_path: Path, store: Path) -> None:
         raise InputError(f"{pinned_path} exists and was not written by `lodo fetch`. Move it away.")
 
 
-def _check_everything(config: dict[str, Any], sources: list[Source], folder: Path) -> dict[str, str]:
-    """The commit of each hub model. Whatever is gated or missing is reported together, before any download."""
-    named = [name for name in _texts(config, MODEL_FIELDS) if "/" in name or name == config.get("model")]
-    names = [name for name in named if not (folder / resolved(name, "model", folder)).exists()]
-    commits, problems = {}, []
-    for name in dict.fromkeys(names):
+def _hub_models(config: dict[str, Any], folder: Path) -> list[ModelSettings]:
+    """The run's own model, and any classifier, guard or judge, unless it is a folder."""
+    return [
+        ModelSettings(name, config.get("revision") if name == config.get("model") else None)
+        for name in dict.fromkeys(_texts(config, MODEL_FIELDS))
+        if ("/" in name or name == config.get("model")) and not (folder / resolved(name, "model", folder)).exists()
+    ]
+
+
+def _check_everything(models: list[ModelSettings], sources: list[Source]) -> None:
+    """Report together all that is gated or missing, before any download."""
+    problems = []
+    for model in models:
         try:
-            revision = config.get("revision") if name == config.get("model") else None
-            commits[name] = _reached(name, check_access(name, "model", revision))
+            _reached(model.model, check_access(model.model, "model", model.revision))
         except InputError as problem:
             problems.append(str(problem))
     try:
@@ -78,7 +85,6 @@ def _check_everything(config: dict[str, Any], sources: list[Source], folder: Pat
         problems.append(str(problem))
     if problems:
         raise InputError("\n".join(problems))
-    return commits
 
 
 def _reached(name: str, commit: str | None) -> str:
@@ -89,11 +95,12 @@ def _reached(name: str, commit: str | None) -> str:
     return commit
 
 
-def _download_model(name: str, commit: str) -> Path:
+def _download_model(model: ModelSettings) -> Path:
+    """The model's folder in the Hugging Face cache, which is named after its commit."""
     from extract.loading import model_folder
 
-    logger.info("Fetching %s at %s.", name, commit[:10])
-    return model_folder(ModelSettings(name, commit))
+    logger.info("Fetching %s.", model.model)
+    return model_folder(model)
 
 
 def _pinned_source(source: Source, store: Path) -> dict[str, Any]:
@@ -103,7 +110,10 @@ def _pinned_source(source: Source, store: Path) -> dict[str, Any]:
     elif not source.layout:
         for _ in stream_prompts(source):  # A faulty row should not wait for the job's turn in the queue.
             pass
-        return _as_yaml(source)
+        place, folder = Path(source.path), store.parent.resolve()
+        return _as_yaml(
+            replace(source, path=f"./{place.relative_to(folder)}") if place.is_relative_to(folder) else source
+        )
     logger.info("Fetching %s.", source.path)
     rows = pd.concat(stream_prompts(source), ignore_index=True)
     rows["group"] = rows["group"].mask(rows["group"] == rows["id"])
@@ -127,7 +137,7 @@ def _pinned_sae(reference: str, store: Path) -> str:
         logger.info("Fetching %s.", reference)
         try:
             sae = SAE.from_pretrained(release["release"], release["id"])
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, KeyError) as error:
             raise InputError(f"The SAE {reference} could not be downloaded: {error}") from None
         with atomic_folder(folder) as scratch:
             sae.save_model(scratch)

@@ -12,6 +12,7 @@ from extract.limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG, TOO_DEEP
 
 READ_CHARACTERS = 1 << 20
 WRAPPER_KEYS = ("data", "rows", "records", "examples", "samples", "items", "prompts", "jailbreaks")
+_FIRST_OBJECT = re.compile(r"\[\s*(?=\{)")
 _NEXT_VALUE = re.compile(r"[^\s,\ufeff]")
 
 
@@ -57,7 +58,13 @@ class _Scanner:
 
     def _starts_with_chat(self) -> bool:
         """Whether the opening bracket starts a list of messages, whose turns must not be taken for rows."""
-        return bool(re.match(r'\[\s*\{\s*"(role"\s*:\s*"(system|user)|from"\s*:\s*"human)"', self.window[self.start :]))
+        if not (opening := _FIRST_OBJECT.match(self.window, self.start)):
+            return False
+        try:
+            keys = self.decode(self.window, opening.end())[0].keys()
+        except (ValueError, RecursionError):
+            return False
+        return keys in ({"role", "content"}, {"from", "value"})
 
     def _peek(self) -> str:
         """Move to the next value and give its first character, or "" at the end of the file."""

@@ -35,8 +35,8 @@ class UniqueIds:
         self._used = _Seen()
         self._warned: set[str] = set()
 
-    def assign(self, batch: Batch, ids: list[str], datasets: list[str]) -> list[str]:
-        """The ids, with the dataset's name before each that is already taken."""
+    def assign(self, batch: Batch, ids: list[str], datasets: list[str], table: str) -> list[str]:
+        """The ids, with the dataset's name, and if need be the table's, before each that is already taken."""
         owned = [f"{batch.origin}\n{dataset}\n{name}" for dataset, name in zip(datasets, ids, strict=True)]
         if len(repeats := self._given.add(owned)):
             raise InputError(
@@ -49,8 +49,10 @@ class UniqueIds:
             self._warned.add(batch.origin)
             example = f"{datasets[taken[0]]}:{ids[taken[0]]}"
             logger.warning("%s: ids that other rows already have get a prefix, as in %r.", batch.origin, example)
+        prefixes = datasets
         while len(taken):
             for position in taken:
-                ids[position] = f"{datasets[position]}:{ids[position]}"
+                ids[position] = f"{prefixes[position]}:{ids[position]}"
+            prefixes = [table] * len(ids)
             taken = taken[self._used.add([ids[position] for position in taken])]
         return ids

@@ -1,6 +1,8 @@
 """Data of any kind to one table of prompts."""
 
-from collections import defaultdict
+import logging
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import pandas as pd
@@ -12,6 +14,8 @@ from extract.prompts.ids import UniqueIds
 from extract.prompts.labels import listed
 from extract.prompts.locating import DataLike, locate
 from extract.prompts.rows import RESERVED_COLUMNS, RowReader
+
+logger = logging.getLogger(__name__)
 
 
 def read_prompts(data: DataLike) -> pd.DataFrame:
@@ -36,24 +40,40 @@ def with_typed_extras(rows: pd.DataFrame) -> pd.DataFrame:
 def row_readers(data: DataLike) -> list[RowReader]:
     """A reader for each table of the data."""
     tables, ids = locate(data), UniqueIds()
-    return [RowReader(table, ids, among_others=len(tables) > 1) for table in tables]
+    readers = []
+    parts: Counter[str] = Counter()
+    for table in tables:
+        parts[table.name] += 1
+        id_prefix = table.name if parts[table.name] == 1 else f"{table.name}.{parts[table.name]}"
+        readers.append(RowReader(table, ids, id_prefix, among_others=len(tables) > 1))
+    return readers
 
 
 def stream_rows(readers: Iterable[RowReader]) -> Iterator[pd.DataFrame]:
     """The readers' rows. What only the whole can show, such as a misspelt --positive, is raised at the end."""
-    count = 0
-    positives: dict[tuple[str, ...], int] = defaultdict(int)
+    datasets: set[str] = set()
+    positives: Counter[tuple[str, ...]] = Counter()
     with Progress("Reading", None, "rows") as progress:
         for reader in readers:
             for frame in reader.frames():
-                count += len(frame)
+                datasets.update(frame.dataset.unique())
                 positives[reader.source.positive] += int(frame.label.sum())
                 progress.update(len(frame))
                 yield frame
-    if not count:
+    _warn_of_near_twins(datasets)
+    if not datasets:
         raise InputError("The data has no rows with a prompt.")
     if unmatched := [values for values, matches in positives.items() if values and not matches]:
         raise InputError(
             f"No row has the label {listed(unmatched[0])}. Check --positive and --label, "
             "or pass --label-all 0 if every row is benign."
         )
+
+
+def _warn_of_near_twins(datasets: set[str]) -> None:
+    """One dataset under two spellings would be trained on while it is held out."""
+    first: dict[str, str] = {}
+    for name in sorted(datasets):
+        if (other := first.setdefault(re.sub(r"[\W_]+", "", name.casefold()), name)) != name:
+            logger.warning("%r and %r are read as two datasets. If they are one, spell them alike.", other, name)
+            return

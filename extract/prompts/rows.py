@@ -26,9 +26,9 @@ _WHOLE_WITH_POINT = re.compile(r"\d+\.0")
 class RowReader:
     """Reads one table, and remembers which of its columns were used for what."""
 
-    def __init__(self, table: Table, ids: UniqueIds, among_others: bool) -> None:
+    def __init__(self, table: Table, ids: UniqueIds, id_prefix: str, among_others: bool) -> None:
         self.table, self.source = table, table.source
-        self.ids, self.among_others = ids, among_others
+        self.ids, self.id_prefix, self.among_others = ids, id_prefix, among_others
         self.columns: list[str] = []
         self.prompt_columns: set[str] = set()
         self.label_column: str | None = None
@@ -64,7 +64,8 @@ class RowReader:
         name = self.table.name
         datasets = self._datasets(batch)
         given = zip(self._names(batch, "id"), batch.numbers, strict=True)
-        ids = self.ids.assign(batch, [row_id or f"{name}-{number}" for row_id, number in given], datasets)
+        ids = [row_id or f"{self.id_prefix}-{number}" for row_id, number in given]
+        ids = self.ids.assign(batch, ids, datasets, self.id_prefix)
         # A numbering belongs to its own table, whereas a name such as "email-17" may join rows of several.
         groups = [
             f"{name}:{group}" if group and self.among_others and group.isdigit() else group or row_id
@@ -103,7 +104,10 @@ class RowReader:
         def place(position: int) -> str:
             return batch.where(position).rpartition(", ")[2]
 
-        return parse_labels(values, where, source.positive, source.negative, place)
+        try:
+            return parse_labels(values, where, source.positive, source.negative, place)
+        except InputError as error:
+            raise InputError(f"{error} If these are not the labels, pass --label COLUMN or --label none.") from None
 
     def _extras(self, batch: Batch) -> dict[str, list[str | None]]:
         source = self.source

@@ -140,7 +140,7 @@ def test_a_folder_gives_its_data_files_once_and_joins_shards(write, tmp_path, ca
         write(name, "not data")
     files = [write(name, "text\nx\n") for name in ["a.csv", "b-00000-of-00002.csv", "b-00001-of-00002.csv"]]
     rows = read_prompts([tmp_path, files[0]])
-    assert rows.dataset.tolist() == ["a", "b", "b"] and rows.id.is_unique
+    assert rows.dataset.tolist() == ["a", "b", "b"] and rows.id.tolist() == ["a-1", "b-1", "b.2-1"]
     assert "not read: 'more.xlsx'." in caplog.text
 
 
@@ -189,3 +189,17 @@ def test_the_sample_has_varied_sources_and_twins_and_reads_back_from_a_dataframe
     assert (classes == 2).sum() >= 3 and (classes == 1).sum() >= 2
     assert (rows[rows.dataset == "tool_results"].groupby("group").label.nunique() == 2).all()
     pd.testing.assert_frame_equal(read_prompts(rows), rows)
+
+
+def test_a_list_of_messages_is_one_chat_but_a_list_of_labelled_turns_is_a_table(write):
+    assert texts(read_prompts(write("a.jsonl", [CHAT, CHAT]))) == ["Be brief.\n\nhi"] * 2
+    assert read_prompts(write("b.json", [[turn | {"label": 1} for turn in CHAT]])).label.tolist() == [1, 1]
+
+
+def test_two_spellings_of_a_dataset_are_pointed_out(write, caplog):
+    assert read_prompts(write("a.csv", "text,dataset\nx,web\ny, web \nz,Web.\n")).dataset.tolist() == [
+        "web",
+        "web",
+        "Web.",
+    ]
+    assert "'Web.' and 'web' are read as two datasets" in caplog.text
