@@ -2,23 +2,22 @@
 
 import json
 import logging
-import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
 
-from extract.atomic import atomic_folder
 from extract.cache.reader import Cache
 from extract.errors import InputError
 from extract.prompts.loading import stream_prompts
 from extract.prompts.locating import DataLike
-from extract.prompts.prompt import Prompt, PromptLike
+from extract.prompts.prompt import Prompt, PromptLike, content_key
 from extract.recipe import Recipe
 from probing.blocks import FeatureBlocks
 from probing.evaluation.record import DetectorRecord, record_of
@@ -88,15 +87,17 @@ class Detector:
             "threshold": self.threshold,
             "record": self.record.to_dict(),
         }
-        with atomic_folder(folder.with_name(f".{folder.name}.new") if folder.exists() else folder) as scratch:
-            save_probe(self.probe, scratch / "probe")
-            self.recipe.save(scratch)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+            new = Path(scratch) / "new"
+            save_probe(self.probe, new / "probe")
+            self.recipe.save(new)
             if self.explainer:
-                self.explainer.save(scratch / "explainer")
-            (scratch / DESCRIPTION).write_text(json.dumps(description, indent=2, allow_nan=False), encoding="utf-8")
-        if (finished := folder.with_name(f".{folder.name}.new")).exists():
-            shutil.rmtree(folder)
-            finished.rename(folder)
+                self.explainer.save(new / "explainer")
+            (new / DESCRIPTION).write_text(json.dumps(description, indent=2, allow_nan=False), encoding="utf-8")
+            if folder.exists():
+                folder.rename(Path(scratch) / "old")
+            new.rename(folder)
 
     @classmethod
     def load(
@@ -137,7 +138,7 @@ class Detector:
         return pd.concat(parts, ignore_index=True) if parts else self._decide(np.empty(0), [])
 
     def score_data(self, data: DataLike | Cache) -> pd.DataFrame:
-        """`score` for files, hub datasets or a cache, beside each row's id and other columns. A cache needs no model."""
+        """`score` for files, hub datasets or a cache, beside each row's other columns. A cache needs no model."""
         if isinstance(data, Cache):
             return self._score_cache(data)
         parts = (_beside(rows, self.score(map(Prompt.from_json, rows["prompt"]))) for rows in stream_prompts(data))
@@ -195,5 +196,7 @@ def _checked(position: int, prompt: PromptLike) -> Prompt:
 
 
 def _beside(rows: pd.DataFrame, scored: pd.DataFrame) -> pd.DataFrame:
+    if "key" not in rows:
+        rows = rows.assign(key=[content_key(prompt) for prompt in rows["prompt"]])
     others = rows.drop(columns=["id", "prompt", *scored.columns], errors="ignore").reset_index(drop=True)
     return pd.concat([rows["id"].reset_index(drop=True), scored, others], axis=1)

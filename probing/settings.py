@@ -122,3 +122,51 @@ class EvaluationSettings(MetricSettings, ThresholdSettings):
         _require(self.cv_folds >= 2, f"cv_folds must be at least 2, not {self.cv_folds}.")
         _require_fraction("test_share", self.test_share)
         _require(self.test_rows is None or "=" in self.test_rows, "test_rows must read COLUMN=VALUE, like split=test.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSettings(MetricSettings):
+    """The candidates of a sweep, and how one is chosen."""
+
+    layers: tuple[str, ...] = ()
+    """Only these layers, as 12,16,29. By default every cached one."""
+    reads: tuple[str, ...] = ()
+    """Only these reads, as last,mean. By default every cached one."""
+    grid: tuple[float, ...] = (0.001, 0.01, 0.1)
+    """Values of C to try with a logistic probe. Giving C itself fixes it."""
+    criterion: Literal["pooled_auc", "mean_mixed_auc"] = "pooled_auc"
+    """The figure that picks a candidate."""
+    inner_folds: int = 5
+    """Blocks of datasets for the choice inside a LODO fold. m blocks cost m(m+1)/2 fits; one per dataset is exact."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("layers", "reads"):
+            items = (item.strip() for value in getattr(self, name) for item in str(value).split(","))
+            object.__setattr__(self, name, tuple(filter(None, items)))
+        _require(bool(self.grid) and all(0 < C < math.inf for C in self.grid), "grid needs positive values of C.")
+        _require(self.inner_folds >= 3, f"inner_folds must be at least 3, not {self.inner_folds}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShiftSettings(MetricSettings):
+    """How a detector's scores are read and frozen. A detector from `lodo train` brings all this with it."""
+
+    score: str = "score"
+    """The table's column of scores. Higher means malicious."""
+    scale: Literal["auto", "logit", "probability"] = "auto"
+    """What the scores are. auto takes them for probabilities when all lie from 0 to 1."""
+    threshold: float | None = None
+    """The frozen threshold, on the scores' own scale. By default, the best F1 on the calibration slice."""
+    source: tuple[str, ...] = ()
+    """The table's in-distribution datasets. A slice of them fits Platt scaling."""
+    calibration_share: float = 0.3
+    """The share of the source's groups in that slice."""
+    relocation_share: float = 0.2
+    """The share of each new dataset's groups whose labels may relocate the threshold."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(self.threshold is None or math.isfinite(self.threshold), "threshold must be a finite number.")
+        _require_fraction("calibration_share", self.calibration_share)
+        _require_fraction("relocation_share", self.relocation_share)

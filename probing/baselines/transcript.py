@@ -1,10 +1,10 @@
 """What the baselines that are models share: a chat as plain text, and batches of similar length."""
 
-import json
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from extract.folding import Chat, flattened
 from extract.prompts.prompt import Prompt
 
 BATCH_TOKENS = 4096
@@ -15,8 +15,7 @@ def transcript(prompt: Prompt) -> str:
     """Every turn, tool schema and tool call, each after its role. A lone user turn is just its text."""
     if not prompt.tools and [message["role"] for message in prompt.messages] == ["user"]:
         return prompt.text
-    lines = [f"tools: {json.dumps(prompt.tools, ensure_ascii=False)}"] if prompt.tools else []
-    return "\n".join(lines + [f"{message['role']}: {Prompt([message]).text}" for message in prompt.messages])
+    return flattened(Chat.of(prompt)).turns[0].content
 
 
 def length_batches(lengths: Sequence[int], most_rows: int = BATCH_ROWS) -> Iterator[np.ndarray]:

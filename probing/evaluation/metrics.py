@@ -1,6 +1,6 @@
 """Figures for a detector's scores. Higher scores mean malicious, and an undefined figure is NaN."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,6 +75,13 @@ def pr_auc(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = Non
 def recall_at_fpr(labels: ArrayLike, scores: ArrayLike, rate: float, weights: ArrayLike | None = None) -> float:
     """The point of the ROC curve at a false-positive rate; NaN when one class is absent."""
     return float(Curve.of(labels, scores, weights).recall_at(rate))
+
+
+def mean_auc_within(labels: np.ndarray, scores: np.ndarray, parts: Iterable[np.ndarray]) -> float:
+    """The mean ROC AUC inside those `parts`, each an array of positions, whose scored rows hold both classes."""
+    scored = (rows[~np.isnan(scores[rows])] for rows in parts)
+    aucs = [roc_auc(labels[rows], scores[rows]) for rows in scored if 0 < labels[rows].sum() < len(rows)]
+    return float(np.mean(aucs)) if aucs else np.nan
 
 
 def outcomes(labels: ArrayLike, flagged: ArrayLike) -> np.ndarray:

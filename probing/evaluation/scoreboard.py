@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from probing.evaluation.intervals import Bootstrap, Interval, auc_interval, rate_interval
-from probing.evaluation.metrics import Curve, Metric, decision_rates, outcomes, rates_from_counts, roc_auc
+from probing.evaluation.metrics import Curve, Metric, decision_rates, mean_auc_within, outcomes, rates_from_counts
 from probing.evaluation.splits import column_of, linked_groups, lodo_folds
 from probing.settings import MetricSettings
 
@@ -78,10 +78,7 @@ class Scoreboard:
 
     def mean_mixed_auc(self, column: str, mask: np.ndarray | bool = True) -> float:
         """The mean ROC AUC inside the datasets that hold both classes. A dataset's offset cannot move it."""
-        scores = self.values(column)
-        scored = ~np.isnan(scores) & mask
-        members = (rows[scored[rows]] for rows in self._members.values())
-        return pd.Series([roc_auc(self.labels[rows], scores[rows]) for rows in members]).mean()
+        return mean_auc_within(self.labels, np.where(mask, self.values(column), np.nan), self._members.values())
 
     def by_dataset(self, column: str, threshold: float | np.ndarray = 0.0, auc_intervals: bool = True) -> pd.DataFrame:
         """A row for each dataset. One that holds a single class has a recall or a false-positive rate, and no AUC."""

@@ -153,11 +153,16 @@ def grouped_cv(rows: pd.DataFrame, folds: int = 5, seed: int = 0) -> Split:
     return leave_one_out("cv", rows, pd.Series(fold + 1).astype(str))
 
 
+def group_sample(rows: pd.DataFrame, share: float, seed: int = 0) -> np.ndarray:
+    """(n,) whether each row is in a random `share` of the groups, taken evenly from every dataset and class."""
+    order = _group_order(rows, seed)
+    return np.floor((order + 1) * share) > np.floor(order * share)
+
+
 def holdout(rows: pd.DataFrame, share: float = 0.2, seed: int = 0, where: str | None = None) -> Split:
     """One test set from the sources that are trained on: a `share` of the groups, or the rows `where` COLUMN=VALUE."""
     if where is None:
-        order = _group_order(rows, seed)
-        test = np.floor((order + 1) * share) > np.floor(order * share)
+        test = group_sample(rows, share, seed)
     else:
         column, _, value = where.partition("=")
         test = (column_of(rows, column).astype(str) == value).to_numpy(dtype=bool)

@@ -1,0 +1,143 @@
+"""Paired comparison of detectors, or of several models' caches, on the prompts that they share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from extract.errors import InputError
+from extract.prompts.labels import parse_labels
+from extract.tables import read_table
+from probing.baselines.columns import indexed_by_id, numeric_column, split_source
+from probing.evaluation import splits
+from probing.evaluation.result import with_intervals
+from probing.evaluation.scoreboard import Scoreboard, flat
+from probing.results import Result, json_ready
+from probing.settings import MetricSettings, ProbeSettings
+from probing.study import Study
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Result):
+    """Detectors on the same rows and the same bootstrap replicates."""
+
+    scores: pd.DataFrame
+    detectors: pd.DataFrame
+    differences: pd.DataFrame
+    """For each pair and figure, first minus second, with intervals over groups and over datasets."""
+    notes: list[str]
+
+    def summary(self) -> list[str]:
+        sentences = [f"Compared on {len(self.scores):,} labelled rows that all {len(self.detectors)} detectors scored."]
+        for pair in self.differences[self.differences["figure"] == "pooled_auc"].itertuples():
+            verdict = "which these prompts cannot tell from no difference"
+            if pair.difference_low > 0 or pair.difference_high < 0:
+                general = pair.over_datasets_low > 0 or pair.over_datasets_high < 0
+                verdict = "also when datasets are resampled" if general else "which may not hold on other datasets"
+            interval = f"{pair.difference:+.3f} ({pair.difference_low:+.3f} to {pair.difference_high:+.3f})"
+            sentences.append(f"AUC of {pair.first} minus {pair.second}: {interval}, {verdict}.")
+        return sentences + self.notes
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"Detectors": with_intervals(self.detectors), "Paired differences": with_intervals(self.differences)}
+
+    def to_dict(self) -> dict:
+        tables = {"detectors": self.detectors, "differences": self.differences}
+        return json_ready({"summary": self.summary(), "rows": len(self.scores), **tables})
+
+
+def compare_scores(table: pd.DataFrame, columns: Sequence[str], settings: MetricSettings | None = None) -> Comparison:
+    """Compare columns of one table, which has `label` and perhaps `dataset` and `group`."""
+    if len(set(columns)) < max(len(columns), 2):
+        raise InputError("Name at least two detectors to compare, each once.")
+    scores = {column: numeric_column(table, column, "The table") for column in columns}
+    table = table.assign(**scores, label=parse_labels(splits.column_of(table, "label"), "The column label"))
+    shared = table.dropna(subset=["label", *columns]).reset_index(drop=True)
+    if shared["label"].nunique() < 2:
+        raise InputError(f"The {len(shared):,} labelled rows that every detector scored do not hold both classes.")
+    board = Scoreboard(shared.assign(dataset=shared.get("dataset", "all")), settings)
+    detectors = [
+        {"detector": column} | flat(board.ranking(column)) | {"mean_mixed_auc": board.mean_mixed_auc(column)}
+        for column in columns
+    ]
+    differences = []
+    for first, second in combinations(columns, 2):
+        over_datasets = board.difference(first, second, over_datasets=True)
+        for figure, difference in board.difference(first, second).items():
+            intervals = {"difference": difference, "over_datasets": over_datasets[figure]}
+            differences.append({"first": first, "second": second, "figure": figure} | flat(intervals))
+    dropped = len(table) - len(shared)
+    notes = [f"Left out: {dropped:,} rows that lack a label or some detector's score."] if dropped else []
+    return Comparison(shared, pd.DataFrame(detectors), pd.DataFrame(differences), notes)
+
+
+def compare(
+    sources: Sequence[str | Path], probe: ProbeSettings | None = None, settings: MetricSettings | None = None
+) -> Comparison:
+    """Compare sources that are each CACHE, CACHE:FEATURE, TABLE or TABLE:COLUMN.
+
+    Caches are cut to the prompts that they all hold, and then scored by LODO. Tables are matched by id.
+    """
+    places = {str(source): split_source(str(source)) for source in sources}
+    probe = probe or ProbeSettings()
+    studies = {
+        name: Study(path, replace(probe, features=(feature,)) if feature else probe)
+        for name, (path, feature) in places.items()
+        if path.is_dir()
+    }
+    tables, notes = _lodo_on_shared_prompts(studies) if studies else ({}, [])
+    for name, (path, column) in places.items():
+        if name not in studies:
+            table = indexed_by_id(read_table(path, [column or "score"]), path)
+            tables[name] = table.assign(score=numeric_column(table, column or "score", path))
+    comparison = compare_scores(_joined(tables), [str(source) for source in sources], settings)
+    return replace(comparison, notes=comparison.notes + notes)
+
+
+def _lodo_on_shared_prompts(studies: Mapping[str, Study]) -> tuple[dict[str, pd.DataFrame], list[str]]:
+    """Each cache's scores under the first one's ids and folds, so that only the features differ."""
+    prompts = {name: _prompt_index(study.rows) for name, study in studies.items()}
+    shared = reduce(lambda kept, other: kept.intersection(other, sort=False), prompts.values())
+    if shared.empty:
+        raise InputError(f"{' and '.join(studies)} share no labelled prompts.")
+    chosen = {name: index.get_indexer(shared) for name, index in prompts.items()}
+    first = next(iter(studies))
+    rows = studies[first].rows.iloc[chosen[first]].reset_index(drop=True)
+    split, tables, notes = splits.lodo(rows), {}, []
+    for name, study in studies.items():
+        # Rows that some cache lacks stay in the study with no weight, and are never scored.
+        train, test = (np.zeros((len(study.rows), len(split.folds)), kind) for kind in (np.float32, bool))
+        train[chosen[name]], test[chosen[name]] = split.train, split.test
+        (logits,) = study.scores([replace(split, train=train, test=test)])
+        del study.X
+        scored = rows.assign(score=split.held_out(logits[chosen[name]]), label=study.labels[chosen[name]])
+        tables[name] = indexed_by_id(scored, name)
+        notes += [f"{name}: {note}" for note in study.notes()]
+        if unshared := len(study.rows) - len(rows):
+            notes.append(f"{name}: left out {unshared:,} rows that another cache lacks.")
+    return tables, notes + split.notes()
+
+
+def _prompt_index(rows: pd.DataFrame) -> pd.Index:
+    """Each row's prompt, and which of its copies the row is."""
+    copy = rows.sort_values(["dataset", "label"], kind="stable").groupby("key").cumcount().sort_index()
+    return pd.Index(rows["key"].astype(str) + "/" + copy.astype(str))
+
+
+def _joined(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """One row for each id, with each table's `score` under its name, and labels that all the tables agree on."""
+    labelled = {name: parse_labels(table["label"], name) for name, table in tables.items() if "label" in table}
+    if not labelled:
+        raise InputError("No source has a label column. Add a cache, or write scores with `lodo score --all-columns`.")
+    labels = pd.DataFrame(labelled).astype(float)
+    for id in labels.index[labels.min(axis=1) < labels.max(axis=1)][:1]:
+        raise InputError(f"The sources disagree on the label of {id!r}. Compare them on one set of labels.")
+    joined = pd.DataFrame({name: table["score"] for name, table in tables.items()}).assign(label=labels.max(axis=1))
+    for column in ("dataset", "lodo_fold", "group", "key"):
+        if holders := [table[column] for table in tables.values() if column in table]:
+            joined[column] = holders[0]
+    return joined.rename_axis("id").reset_index()

@@ -1,0 +1,172 @@
+"""Choose layer, read and C inside each LODO fold, so that the reported figure pays for the choice."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, clone
+
+from extract.cache.reader import Cache
+from extract.errors import InputError
+from extract.progress import Progress
+from probing.evaluation import splits
+from probing.evaluation.intervals import Interval
+from probing.evaluation.metrics import mean_auc_within, roc_auc
+from probing.evaluation.protocols import split_scores
+from probing.evaluation.result import with_intervals
+from probing.evaluation.scoreboard import Scoreboard, flat
+from probing.probes.columns import fit_columns
+from probing.results import Result, json_ready
+from probing.settings import ProbeSettings, SweepSettings
+from probing.study import Study
+
+SWEPT_SITES = ("resid", "attn_out", "mlp_out")
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep(Result):
+    """Nested LODO scores, what each fold chose, and every candidate's own figure."""
+
+    scores: pd.DataFrame
+    """The scores table. `nested` holds each row's logit from the candidate that its fold chose."""
+    nested: dict[str, Interval]
+    mean_mixed_auc: float
+    choices: pd.DataFrame
+    candidates: pd.DataFrame
+    """features, layer, read, C and plain LODO figures, best first. The best of these is optimistic."""
+    criterion: str
+    study: dict[str, Any]
+    notes: list[str]
+
+    def summary(self) -> list[str]:
+        best = self.candidates.iloc[0]
+        flags = f"--features {best['features']}" + ("" if pd.isna(best["C"]) else f" --C {best['C']:g}")
+        return [
+            f"Nested LODO over {len(self.candidates)} candidates: pooled AUC {self.nested['pooled_auc']}. "
+            "Each dataset was scored by the candidate that did best without it, so this is the figure to report.",
+            f"To deploy, use {flags}. Its own {self.criterion.replace('_', ' ')}, {best[self.criterion]:.3f}, is "
+            "optimistic, because it was chosen on that figure.",
+            *self.notes,
+        ]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        nested = pd.DataFrame([flat(self.nested) | {"mean_mixed_auc": self.mean_mixed_auc}])
+        return {
+            "Candidates (not nested)": self.candidates.drop(columns=["layer", "read"]),
+            "Chosen without each dataset": self.choices,
+            "Nested": with_intervals(nested),
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        nested = flat(self.nested) | {"mean_mixed_auc": self.mean_mixed_auc}
+        tables = {"choices": self.choices, "candidates": self.candidates}
+        return json_ready({"summary": self.summary(), **self.study, "nested": nested, **tables})
+
+
+def sweep(
+    cache: Cache | str | Path, probe: ProbeSettings | None = None, settings: SweepSettings | None = None
+) -> Sweep:
+    """Try each of `probe.features`, or by default each cached layer and read, with each C. One is in memory at a time."""
+    cache, probe, settings = Cache.of(cache), probe or ProbeSettings(), settings or SweepSettings()
+    names = _swept_features(cache, probe, settings)
+    study = Study(cache, replace(probe, features=tuple(names), C=None))
+    contest = _Contest(study.rows, settings)
+    candidates = {name: _estimators(Study(cache, replace(probe, features=(name,))), settings) for name in names}
+    with Progress("Sweeping", sum(map(len, candidates.values())), "candidates") as progress:
+        for name, estimators in candidates.items():
+            X = cache.features(name, study.positions)
+            for estimator in estimators:
+                contest.enter(name, estimator, X)
+                progress.update()
+
+    scores = study.rows.drop(columns="prompt").assign(nested=contest.nested_scores())
+    board = Scoreboard(scores, settings)
+    figures = pd.DataFrame(contest.candidates).sort_values(settings.criterion, ascending=False, kind="stable")
+    described = {name: value for name, value in study.describe().items() if name != "probe"}
+    return Sweep(
+        scores=scores,
+        nested=board.ranking("nested"),
+        mean_mixed_auc=board.mean_mixed_auc("nested"),
+        choices=contest.choices(),
+        candidates=figures.reset_index(drop=True),
+        criterion=settings.criterion,
+        study=described,
+        notes=study.notes() + contest.notes(),
+    )
+
+
+class _Contest:
+    """Keeps, for each LODO fold, the held-out scores of the candidate that is best so far without that fold."""
+
+    def __init__(self, rows: pd.DataFrame, settings: SweepSettings) -> None:
+        self.outer, self.inner = splits.lodo(rows), splits.inner_lodo(rows, settings.inner_folds)
+        self.labels, self.datasets = rows["label"].to_numpy(), splits.lodo_folds(rows).to_numpy()
+        self.members = list(rows.groupby(self.datasets).indices.values())
+        self.criterion = settings.criterion
+        self.candidates: list[dict[str, Any]] = []
+        self.best = np.full(len(self.outer.folds), -np.inf)
+        self.winner = np.zeros(len(self.outer.folds), dtype=int)
+        self.logits = np.full(self.outer.test.shape, np.nan)
+
+    def enter(self, features: str, estimator: BaseEstimator, X: Any) -> None:
+        weights = np.hstack([self.outer.train, self.inner.train])
+        probes = fit_columns(estimator, X, self.labels, weights, self.datasets).probes
+        outer, inner = split_scores(X, [self.outer, self.inner], probes)
+        folds = range(len(self.outer.folds))
+        inside = (splits.inner_scores(self.outer, self.inner, inner, fold) for fold in folds)
+        figures = np.array([self._figure(self.criterion, scores) for scores in inside])
+        better = figures > self.best
+        self.best[better], self.winner[better] = figures[better], len(self.candidates)
+        self.logits[:, better] = outer[:, better]
+        layer, read = _layer_and_read(features)
+        self.candidates.append(
+            {"features": features, "layer": layer, "read": read, "C": estimator.get_params().get("C")}
+            | {name: self._figure(name, self.outer.held_out(outer)) for name in ("pooled_auc", "mean_mixed_auc")}
+        )
+
+    def nested_scores(self) -> np.ndarray:
+        if np.isinf(self.best).all():
+            raise InputError(
+                f"No candidate can be chosen: inside the folds, {self.criterion} is undefined. "
+                "A nested sweep needs more datasets of each class."
+            )
+        return self.outer.held_out(self.logits)
+
+    def choices(self) -> pd.DataFrame:
+        chosen = pd.DataFrame(self.candidates).loc[self.winner, ["features", "C"]].reset_index(drop=True)
+        chosen.insert(0, "held_out", self.outer.folds)
+        return chosen.assign(**{f"inner_{self.criterion}": self.best})[np.isfinite(self.best)]
+
+    def notes(self) -> list[str]:
+        undecided = ", ".join(np.array(self.outer.folds)[np.isinf(self.best)])
+        unscored = f"{undecided} got no nested scores: without it, too few datasets were left to choose on."
+        return self.outer.notes() + ([unscored] if undecided else [])
+
+    def _figure(self, name: str, scores: np.ndarray) -> float:
+        if name == "mean_mixed_auc":
+            return mean_auc_within(self.labels, scores, self.members)
+        return roc_auc(self.labels[~np.isnan(scores)], scores[~np.isnan(scores)])
+
+
+def _layer_and_read(name: str) -> tuple[int | None, str]:
+    _, *middle, read = f"/{name}".split("/")
+    return (int(middle[-1]) if middle and middle[-1].isdigit() else None), read
+
+
+def _swept_features(cache: Cache, probe: ProbeSettings, settings: SweepSettings) -> list[str]:
+    dense = [name for name in cache.feature_names if name.startswith(SWEPT_SITES) and not name.endswith("/tokens")]
+    available = {name: _layer_and_read(name) for name in probe.features or dense or cache.feature_names}
+    for kind, wanted, part in (("layer", settings.layers, 0), ("read", settings.reads, 1)):
+        held = dict.fromkeys(str(parts[part]) for parts in available.values())
+        for value in (value for value in wanted if value not in held):
+            raise InputError(f"{cache.path} has no {kind} {value} to sweep. It has: {', '.join(held)}.")
+        available = {name: parts for name, parts in available.items() if not wanted or str(parts[part]) in wanted}
+    return list(available)
+
+
+def _estimators(study: Study, settings: SweepSettings) -> list[BaseEstimator]:
+    if study.settings.C is not None or "C" not in study.probe.get_params():
+        return [study.probe]
+    return [clone(study.probe).set_params(C=C) for C in settings.grid]
