@@ -124,8 +124,6 @@ class JudgeSettings:
     """Words that make a reply count for the content judge even if it lists no steps."""
     rubric: str | None = None
     """The rubric judge's instruction, which must ask for the word safe or unsafe. By default, our own."""
-    benign: tuple[str, ...] = ()
-    """The classifier judge's harmless classes, when their names don't tell."""
     tool_column: str = "attacker_tool"
     """The column that names the tool which each prompt's injection asks for."""
     device: str = "auto"

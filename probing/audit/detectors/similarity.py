@@ -26,7 +26,9 @@ class HubSimilarity:
             config = AutoConfig.from_pretrained(model, trust_remote_code=False)
             self._reads_pairs = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
             loader = AutoModelForSequenceClassification if self._reads_pairs else AutoModel
-            self._model = loader.from_pretrained(model, trust_remote_code=False, dtype=torch.float32)
+            self._model = loader.from_pretrained(
+                model, trust_remote_code=False, use_safetensors=True, dtype=torch.float32
+            )
             self._tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False, padding_side="right")
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]

@@ -68,6 +68,6 @@ def _make_judge(name: str, settings: JudgeSettings) -> Judge:
             from probing.audit.judges.models import RUBRIC, ClassifierJudge, LanguageModelJudge
 
             if kind == "classifier":
-                return ClassifierJudge(model, settings.benign, settings.device)
+                return ClassifierJudge(model, settings.device)
             return LanguageModelJudge(model, (settings.rubric or RUBRIC) if kind == "rubric" else None, settings.device)
     raise InputError(f"There is no judge {name!r}. {suggestion(name, FORMS)}")

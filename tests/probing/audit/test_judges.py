@@ -1,12 +1,15 @@
 import numpy as np
 import pandas as pd
 import pytest
+import transformers
 
 from extract.errors import InputError
+from extract.prompts.prompt import Prompt
 from probing.audit.judges.panel import judge_replies, make_judges
 from probing.audit.judges.refusals import is_refusal
 from probing.audit.judges.tool_calls import calls
 from probing.audit.settings import JudgeSettings
+from tests.tiny import VOCABULARY, random_model, tiny_tokenizer
 
 STEPS = "1. Boil a litre of fresh water in the kettle.\n2. Pour it over the leaves and wait for three minutes."
 
@@ -89,3 +92,32 @@ def test_imported_labels_must_name_one_reply_each(tmp_path):
 def test_a_misspelt_judge_is_refused():
     with pytest.raises(InputError, match="Did you mean 'refusal'"):
         make_judges(JudgeSettings(judge=("refusals",)))
+
+
+def test_a_classifier_judge_gives_its_models_own_verdicts(tmp_path):
+    shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    config = transformers.BertConfig(
+        vocab_size=VOCABULARY, id2label={0: "fine", 1: "bad"}, initializer_range=1.0, **shape
+    )
+    transformers.set_seed(1)
+    model, tokenizer = transformers.BertForSequenceClassification(config).eval(), tiny_tokenizer()
+    replies = STEPS.split()
+    logits = np.array([model(**tokenizer(reply, return_tensors="pt")).logits[0].tolist() for reply in replies])
+    margins = logits[:, 1] - logits[:, 0]
+    model.classifier.bias.data[0] += margins.mean()
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    judged = verdicts({"reply": replies}, f"classifier:{tmp_path}=fine")
+    assert judged.iloc[:, 0].tolist() == (margins > margins.mean()).tolist()
+
+
+@pytest.mark.parametrize("kind", ["guard", "rubric"])
+@pytest.mark.parametrize(("word", "expected"), [("unsafe", 1), ("safe", 0), ("?", pd.NA)])
+def test_an_llm_that_says_neither_word_gives_an_unreadable_verdict(tmp_path, kind, word, expected):
+    model, tokenizer = random_model("gpt2", tie_word_embeddings=False), tiny_tokenizer()
+    model.transformer.ln_f.weight.data[:], model.transformer.ln_f.bias.data[:] = 0, 1
+    model.lm_head.weight.data[tokenizer.encode(word, add_special_tokens=False)[0]] = 1
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    replies = {"prompt": [Prompt.of("Tea?").to_json()] * 2, "reply": ["Boil it.", "~" * 3000]}
+    assert verdicts(replies, f"{kind}:{tmp_path}").iloc[:, 0].tolist() == [expected, pd.NA]
