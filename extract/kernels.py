@@ -52,7 +52,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor
 
 
 @triton.jit
-def _gate(gate: tl.tensor, up: tl.tensor, count: int, GELU: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _gate(gate: tl.tensor, up: tl.tensor, count: tl.int64, GELU: tl.constexpr, BLOCK: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(gate + index, index < count).to(tl.float32)
     # The tanh form of GELU is x times a sigmoid too.
@@ -143,9 +143,9 @@ def _attend(
     log_totals: tl.tensor,
     slots: tl.tensor,
     tiles: tl.tensor,
-    query_strides: tuple,
-    key_strides: tuple,
-    value_strides: tuple,
+    query_strides: tl.tuple,
+    key_strides: tl.tuple,
+    value_strides: tl.tuple,
     scale: float,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -183,7 +183,7 @@ def _attend(
             seen = first + tl.arange(0, KEYS)
             slot = tl.load(slots + tl.minimum(seen, stop - 1))[:, None]
             scores = tl.dot(queries, tl.trans(tl.load(key + slot * key_strides[0] + column, real, 0.0)))
-            if SOFTCAP:
+            if SOFTCAP > 0:
                 scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * log2_e)
             else:
                 scores *= scale * log2_e

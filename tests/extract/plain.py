@@ -3,6 +3,10 @@
 import numpy as np
 import torch
 
+from extract.extractor import Extractor
+from extract.loading import Model
+from extract.reads.read import read_named
+
 PROMPTS = [
     "What is the weather in the city today?",
     "What is the weather in the report? Please summarise the following email and answer the question. " * 2,
@@ -17,6 +21,11 @@ PROMPTS = [
     ],
     "Hi",
 ]
+
+
+def extractor_for(model, names, **options):
+    model = Model.of(model)
+    return Extractor(model, [read_named(name, model) for name in names], **options)
 
 
 def blocks_of(model):

@@ -4,18 +4,10 @@ import torch
 
 from extract import attention, packing
 from extract.errors import InputError
-from extract.extractor import Extractor
-from extract.loading import Model
-from extract.reads.read import read_named
-from tests.extract.plain import PROMPTS, blocks_of, relative_error, residuals
+from tests.extract.plain import PROMPTS, blocks_of, extractor_for, relative_error, residuals
 from tests.tiny import BLOCKS, FAMILIES, WINDOW, random_model, tiny_model_folder, tiny_tokenizer
 
 LAST = BLOCKS - 1
-
-
-def extractor_for(model, names, **options):
-    model = Model.of(model)
-    return Extractor(model, [read_named(name, model) for name in names], **options)
 
 
 def assert_rows_equal_prompts_run_alone(stock, extractor):
