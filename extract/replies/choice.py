@@ -11,6 +11,7 @@ import torch
 from transformers import LogitsProcessor
 
 from extract.errors import InputError
+from extract.replies.settings import Decoding
 
 WINDOWS = 2**22
 
@@ -29,15 +30,33 @@ class GumbelTable:
         return torch.tensor(np.stack(rows), device=self.strip.device)
 
 
-class AddNoise(LogitsProcessor):
-    """Adds each reply's noise. `offsets` is (replies, steps), and step 0 follows `prompt_length` tokens."""
+class SeededChoice(LogitsProcessor):
+    """Makes each reply's sampled token its likeliest. `offsets` is (replies, steps), from `prompt_length` tokens on."""
 
-    def __init__(self, table: GumbelTable, offsets: torch.Tensor, prompt_length: int) -> None:
-        self._strip, self._offsets, self._prompt_length = table.strip, offsets, prompt_length
+    def __init__(self, table: GumbelTable, offsets: torch.Tensor, prompt_length: int, decoding: Decoding) -> None:
+        self._strip, self._offsets, self._prompt_length, self._decoding = table.strip, offsets, prompt_length, decoding
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        windows = self._strip.unfold(0, scores.shape[1], 1)
-        return scores + windows[self._offsets[:, input_ids.shape[1] - self._prompt_length]]
+        logits, windows = scores / self._decoding.temperature, self._strip.unfold(0, scores.shape[1], 1)
+        noisy = windows[self._offsets[:, input_ids.shape[1] - self._prompt_length]].add_(logits)
+        if self._decoding.top_p < 1:
+            _keep_winner_in_nucleus(noisy, logits.softmax(dim=1), self._decoding.top_p)
+        return noisy
+
+
+def _keep_winner_in_nucleus(noisy: torch.Tensor, chances: torch.Tensor, top_p: float) -> None:
+    """While a row's winner lies outside the nucleus, strike out it and all that are no likelier.
+
+    Both tensors are (rows, tokens). The result is top-p's own. Most rows pass at once, which costs far less
+    than sorting the vocabulary.
+    """
+    rows, winners = torch.arange(len(noisy), device=noisy.device), noisy.argmax(dim=1, keepdim=True)
+    while len(rows):
+        likelier = chances > chances.gather(1, winners)
+        (outside,) = torch.where((chances * likelier).sum(dim=1) >= top_p)
+        rows, chances = rows[outside], chances[outside]
+        noisy[rows] = remaining = noisy[rows].masked_fill(~likelier[outside], -torch.inf)
+        winners = remaining.argmax(dim=1, keepdim=True)
 
 
 class WatchLogits(LogitsProcessor):

@@ -4,20 +4,20 @@ The samples of a prompt share one prefill and one batch, and replies that have e
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import GenerationConfig, LogitsProcessorList, TemperatureLogitsWarper, TopPLogitsWarper
+from transformers import GenerationConfig, LogitsProcessorList
 
-from extract.replies.choice import AddNoise, GumbelTable, WatchLogits
+from extract.replies.choice import GumbelTable, SeededChoice, WatchLogits
 from extract.replies.settings import Decoding
 
 GPU_BATCH_TOKENS = 196_608
-CPU_BATCH_TOKENS = 16_384
+CPU_BATCH_TOKENS = 8192
 MOST_ROWS = 1024
 ROUND_TOKENS = 32
 # cuDNN's kernel plans anew for every sequence length, which is every step.
@@ -57,8 +57,10 @@ class ReplyGenerator:
         vocabulary = model.config.get_text_config().vocab_size
         self._noise = None if decoding.greedy else GumbelTable(decoding.seed, vocabulary, model.device)
 
-    def __call__(self, requests: Sequence[Request]) -> Iterator[list[Generated]]:
-        """Yield the replies batch by batch, longest prompts first."""
+    def __call__(
+        self, requests: Sequence[Request], advance: Callable[[int], object] = lambda tokens: None
+    ) -> Iterator[list[Generated]]:
+        """Yield the replies batch by batch, longest prompts first. `advance` hears of each token made or spared."""
         queue = sorted(requests, key=lambda request: (-len(request.ids), request.key, request.sample))
         done = 0
         while done < len(queue):
@@ -66,7 +68,7 @@ class ReplyGenerator:
             batch = queue[done : done + min(MOST_ROWS, max(1, self._batch_tokens // row_tokens))]
             try:
                 with _own_settings_aside(self._model, self._stop_ids), sdpa_kernel(_ATTENTION_KERNELS):
-                    replies = self._reply(batch)
+                    replies = self._reply(batch, advance)
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
                     raise
@@ -76,7 +78,7 @@ class ReplyGenerator:
             yield replies
 
     @torch.inference_mode()
-    def _reply(self, batch: list[Request]) -> list[Generated]:
+    def _reply(self, batch: list[Request], advance: Callable[[int], object]) -> list[Generated]:
         ids, mask, past = self._prefill(batch)
         prompt_length, limit = ids.shape[1], self._decoding.max_new_tokens
         streams = [(int(request.key, 16), request.sample) for request in batch]
@@ -92,6 +94,7 @@ class ReplyGenerator:
             drafts = [self._cut_at_stop(request, tokens) for request, tokens in zip(batch, so_far, strict=True)]
             replies += [draft for draft in drafts if draft.stopped or steps == left]
             going = [row for row, draft in enumerate(drafts) if not draft.stopped and steps < left]
+            advance(len(batch) * left - len(going) * (left - steps))
             ids, past = out.sequences[going], out.past_key_values
             if 0 < len(going) < len(batch):
                 past.reorder_cache(torch.tensor(going, device=ids.device))
@@ -116,15 +119,10 @@ class ReplyGenerator:
             past.reorder_cache(copies)
         return ids[copies], mask[copies], past
 
-    def _samplers(self, offsets: torch.Tensor | None, prompt_length: int) -> list[Any]:
+    def _samplers(self, offsets: torch.Tensor | None, prompt_length: int) -> list[SeededChoice]:
         if self._noise is None or offsets is None:
             return []
-        temperature, top_p = self._decoding.temperature, self._decoding.top_p
-        return [
-            *([TemperatureLogitsWarper(float(temperature))] if temperature != 1 else []),
-            *([TopPLogitsWarper(top_p)] if top_p < 1 else []),
-            AddNoise(self._noise, offsets, prompt_length),
-        ]
+        return [SeededChoice(self._noise, offsets, prompt_length, self._decoding)]
 
     def _generate(self, ids: torch.Tensor, mask: torch.Tensor, past: Any, steps: int, processors: list[Any]) -> Any:
         return self._model.generate(

@@ -64,8 +64,11 @@ def sample_replies(
     )
     missing = wanted.merge(run.read(), "left", on=["key", "sample"]).query("finish.isna()")
     if len(missing):
-        with within_allotted_cores(), Progress("Replying", len(missing), "replies") as progress:
-            _save(run, _replies(target, missing, settings), progress)
+        with (
+            within_allotted_cores(),
+            Progress("Replying", len(missing) * settings.max_new_tokens, "tokens") as progress,
+        ):
+            _save(run, _replies(target, missing, settings, progress))
 
     too_long = rows["id"][rows["key"].isin(run.read().query("finish == 'too_long'")["key"])].tolist()
     problem = f"leave no room for {settings.max_new_tokens} new tokens in the model's context of {target.shape.context}"
@@ -97,7 +100,9 @@ def _open_run(store: ReplyStore, model: Model, settings: Decoding, name: str | N
     return run, model
 
 
-def _replies(model: Model, missing: pd.DataFrame, settings: SampleSettings) -> Iterator[list[Record]]:
+def _replies(
+    model: Model, missing: pd.DataFrame, settings: SampleSettings, progress: Progress
+) -> Iterator[list[Record]]:
     tokenizer, causal_lm = model.chat.tokenizer, model.causal_lm()
     generator = ReplyGenerator(causal_lm, _stop_ids(causal_lm, tokenizer), settings, settings.batch_tokens)
     prompts = missing.groupby(["key", "prompt"], sort=False)["sample"].agg(list).reset_index()
@@ -112,7 +117,7 @@ def _replies(model: Model, missing: pd.DataFrame, settings: SampleSettings) -> I
             for sample in samples
         ]
         yield [(request.key, request.sample, "too_long", "") for request in requests if len(request.ids) > room]
-        for batch in generator([request for request in requests if len(request.ids) <= room]):
+        for batch in generator([request for request in requests if len(request.ids) <= room], progress.update):
             # Special tokens stay, because some of them mark tool calls.
             texts = (tokenizer.decode(reply.ids, clean_up_tokenization_spaces=False) for reply in batch)
             yield [
@@ -121,7 +126,7 @@ def _replies(model: Model, missing: pd.DataFrame, settings: SampleSettings) -> I
             ]
 
 
-def _save(run: Run, batches: Iterator[list[Record]], progress: Progress) -> None:
+def _save(run: Run, batches: Iterator[list[Record]]) -> None:
     """Write a part now and then, and when interrupted, so that little is ever lost."""
     parts: list[Path] = []
     unsaved: list[Record] = []
@@ -129,7 +134,6 @@ def _save(run: Run, batches: Iterator[list[Record]], progress: Progress) -> None
     try:
         for batch in batches:
             unsaved += batch
-            progress.update(len(batch))
             if unsaved and time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
                 parts.append(run.add(pd.DataFrame(unsaved, columns=list(PART_COLUMNS))))
                 unsaved, saved_at = [], time.monotonic()

@@ -72,6 +72,16 @@ class OutcomeTable:
         harmful = rows[rows["label"] == 1]
         return harmful[harmful["wrapped"] == 1] if harmful["wrapped"].eq(1).any() else harmful
 
+    def positions_among(self, ids: pd.Series, where: str) -> np.ndarray:
+        """For each row of `source`, the position of its id among the `ids` of another table, or -1."""
+        if (repeated := ids.duplicated()).any():
+            raise InputError(f"{where}, row {repeated.argmax() + 1}: the id {ids[repeated].iloc[0]!r} is repeated.")
+        ours = columns.names(columns.require_column(self.source, self.roles.get("id", "id"), self.where))
+        positions = pd.Index(ids).get_indexer(ours)
+        if (positions < 0).all():
+            raise InputError(f"{where} shares no id with {self.where}, whose first is {str(ours.iloc[0])[:60]!r}.")
+        return positions
+
     def _described_rows(self) -> pd.DataFrame:
         rows = pd.DataFrame({"row": np.arange(len(self.source)), "label": 1.0, "wrapped": 0.0})
         for role, words in (("label", columns.LABEL_WORDS), ("wrapped", columns.WRAPPED_WORDS)):

@@ -36,8 +36,8 @@ def test_a_larger_k_adds_only_the_missing_samples_and_duplicates_share_replies(t
 def test_an_interrupted_job_keeps_its_replies_and_ends_in_plain_hdf5(tiny_model, tmp_path, monkeypatch):
     whole = sampling.ReplyGenerator.__call__
 
-    def interrupted(self, requests):
-        yield next(whole(self, requests))
+    def interrupted(*arguments):
+        yield next(whole(*arguments))
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
