@@ -18,7 +18,7 @@ from probing.evaluation.protocols import split_scores
 from probing.evaluation.splits import Split, column_of, fold_names, linked_groups
 from probing.memory import FitMemory
 from probing.probes.columns import Fits, fit_columns
-from probing.probes.registry import make_probe
+from probing.probes.registry import make_probe, probe_name
 from probing.settings import ProbeSettings
 
 LEFT_OUT_BECAUSE = {
@@ -32,8 +32,7 @@ LEFT_OUT_BECAUSE = {
 class Study:
     """The labelled rows of a cache with the features and probe that the settings ask for.
 
-    `estimator` replaces the probe by any scikit-learn classifier. `positions` restricts the study to some of the
-    cache's rows.
+    `estimator` replaces the probe by any scikit-learn classifier.
     """
 
     def __init__(
@@ -42,12 +41,12 @@ class Study:
         settings: ProbeSettings | None = None,
         *,
         estimator: BaseEstimator | None = None,
-        positions: np.ndarray | None = None,
     ) -> None:
         self.cache = Cache.of(cache)
         self.settings = settings = settings or ProbeSettings()
         self.features, probe = _features_and_probe(self.cache, settings)
         self.probe = probe if estimator is None else estimator
+        self.is_default = not (settings.features or settings.probe or settings.C) and estimator is None
 
         labels = labels_of(self.cache.rows, settings, str(self.cache.path))
         labelled, taught = labels.notna().to_numpy(), taught_rows(self.cache, self.features)
@@ -57,8 +56,7 @@ class Study:
             "not_extracted": self.cache.missing,
             "taught": int((labelled & taught).sum()),
         }
-        usable = np.flatnonzero(labelled & ~taught)
-        self.positions = usable if positions is None else np.intersect1d(usable, positions)
+        self.positions = np.flatnonzero(labelled & ~taught)
         """(n,) where each of `rows` is in the cache."""
         rows = self.cache.rows.assign(label=labels).iloc[self.positions].reset_index(drop=True)
         self._require_both_classes(rows["label"])
@@ -124,7 +122,10 @@ class Study:
 
     def notes(self) -> list[str]:
         """Sentences on the rows that are not counted, and on the quality of any SAE."""
-        return left_out_notes(self.left_out) + [_sae_note(name, sae) for name, sae in self.describe()["saes"].items()]
+        notes = left_out_notes(self.left_out) + [_sae_note(name, sae) for name, sae in self.describe()["saes"].items()]
+        if self.is_default and probe_name(self.probe) != "ensemble":
+            notes.append("This cache lacks the default detector's features, so a plain probe on one feature stands in.")
+        return notes
 
     def _require_both_classes(self, labels: pd.Series) -> None:
         if labels.nunique() < 2:
@@ -173,16 +174,16 @@ def _sae_note(name: str, sae: dict[str, Any]) -> str:
 
 
 def _features_and_probe(cache: Cache, settings: ProbeSettings) -> tuple[list[str], BaseEstimator]:
-    for name in settings.features:
-        cache.info(name)
+    """The defaults, with whatever the settings name. A C alone asks for the logistic probe."""
+    kind = settings.probe or ("logistic" if settings.C is not None else None)
     if settings.features:
         features, probe = list(settings.features), defaults.probe_for(settings.features)
     else:
-        features, probe = (defaults.paper_recipe if settings.probe else defaults.recommended)(cache)
-    if settings.probe and type(chosen := make_probe(settings.probe)) is not type(probe):
-        probe = chosen
+        features, probe = (defaults.recommended if kind in (None, "ensemble") else defaults.paper_recipe)(cache)
+    if kind and probe_name(probe) != kind:
+        probe = make_probe(kind)
     if settings.C is not None:
-        if "C" not in probe.get_params():
-            raise InputError(f"{type(probe).__name__} has no C. Leave it out, or choose the logistic probe.")
+        if kind != "logistic":
+            raise InputError(f"The {kind} probe has no C. Leave it out, or choose the logistic probe.")
         probe.set_params(C=settings.C)
     return features, probe

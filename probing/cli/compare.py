@@ -3,14 +3,15 @@
 from typing import Annotated
 
 from probing.cli.output import FLAT, JsonFlag, show
-from probing.settings import MetricSettings, ProbeSettings
+from probing.cli.probe_flags import ProbeFlags
+from probing.settings import MetricSettings
 
 
 def compare(
     sources: list[str],
     /,
     *,
-    probe: Annotated[ProbeSettings | None, FLAT] = None,
+    probe: ProbeFlags = None,
     settings: Annotated[MetricSettings | None, FLAT] = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from extract.prompts.settings import ColumnSettings, sources
 from probing.cli.output import FLAT, JsonFlag, show
-from probing.settings import ProbeSettings, ThresholdSettings
+from probing.cli.probe_flags import ProbeFlags
+from probing.settings import ThresholdSettings
 
 if TYPE_CHECKING:
     from extract.cache.reader import Cache
@@ -17,7 +18,7 @@ def train(
     /,
     *,
     out: Path,
-    probe: Annotated[ProbeSettings | None, FLAT] = None,
+    probe: ProbeFlags = None,
     rule: Annotated[ThresholdSettings | None, FLAT] = None,
     overwrite: bool = False,
     as_json: JsonFlag = False,

@@ -4,14 +4,15 @@ from pathlib import Path
 from typing import Annotated
 
 from probing.cli.output import FLAT, JsonFlag, show
-from probing.settings import EvaluationSettings, ProbeSettings
+from probing.cli.probe_flags import ProbeFlags
+from probing.settings import EvaluationSettings
 
 
 def evaluate(
     cache: Path,
     /,
     *,
-    probe: Annotated[ProbeSettings | None, FLAT] = None,
+    probe: ProbeFlags = None,
     settings: Annotated[EvaluationSettings | None, FLAT] = None,
     scores: Path | None = None,
     as_json: JsonFlag = False,

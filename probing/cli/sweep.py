@@ -4,14 +4,15 @@ from pathlib import Path
 from typing import Annotated
 
 from probing.cli.output import FLAT, JsonFlag, show
-from probing.settings import ProbeSettings, SweepSettings
+from probing.cli.probe_flags import ProbeFlags
+from probing.settings import SweepSettings
 
 
 def sweep(
     cache: Path,
     /,
     *,
-    probe: Annotated[ProbeSettings | None, FLAT] = None,
+    probe: ProbeFlags = None,
     settings: Annotated[SweepSettings | None, FLAT] = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -42,12 +42,12 @@ def evaluate_study(study: Study, settings: EvaluationSettings) -> Evaluation:
 
 
 def _paper_recipe(study: Study, plan: Plan) -> dict[str, Baseline]:
-    """The paper's probe on the same rows and folds, when the study's is our own default and differs from it."""
+    """The paper's probe on the same rows and folds, when the study is of our own default."""
     features, probe = defaults.paper_recipe(study.cache)
-    chosen_by_user = study.settings.features or study.settings.probe
-    if chosen_by_user or (list(features) == list(study.features) and type(probe) is type(study.probe)):
+    if not study.is_default or features == study.features:
         return {}
-    settings = replace(study.settings, features=tuple(features), C=None)
-    paper = Study(study.cache, settings, estimator=probe, positions=study.positions)
+    paper = Study(study.cache, replace(study.settings, features=tuple(features)), estimator=probe)
+    if not np.array_equal(paper.positions, study.positions):
+        return {}
     scores = zip(plan.splits, paper.scores(plan.splits), strict=True)
     return {"paper_recipe": {split.name: split.held_out(logits) for split, logits in scores}}

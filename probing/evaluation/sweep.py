@@ -68,15 +68,16 @@ class Sweep(Result):
 def sweep(
     cache: Cache | str | Path, probe: ProbeSettings | None = None, settings: SweepSettings | None = None
 ) -> Sweep:
-    """Try each of `probe.features`, or by default each cached layer and read, with each C. One is in memory at a time."""
+    """Try each of `probe.features`, by default each cached layer and read, with each C. One is loaded at a time."""
     cache, probe, settings = Cache.of(cache), probe or ProbeSettings(), settings or SweepSettings()
     names = _swept_features(cache, probe, settings)
-    study = Study(cache, replace(probe, features=tuple(names), C=None))
+    only_attention = all(name.startswith("attn/") for name in names) and probe.C is None
+    kind = probe.probe or ("xgboost" if only_attention else "logistic")
+    study = Study(cache, replace(probe, features=tuple(names), probe=kind))
     contest = _Contest(study.rows, settings)
-    candidates = {name: _estimators(Study(cache, replace(probe, features=(name,))), settings) for name in names}
-    with Progress("Sweeping", sum(map(len, candidates.values())), "candidates") as progress:
-        for name, estimators in candidates.items():
-            X = cache.features(name, study.positions)
+    estimators = _estimators(study, settings)
+    with Progress("Sweeping", len(names) * len(estimators), "candidates") as progress:
+        for name, X in study.blocks.items():
             for estimator in estimators:
                 contest.enter(name, estimator, X)
                 progress.update()
