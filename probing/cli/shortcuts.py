@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from probing.cli.output import FLAT, JsonFlag, show
-from probing.settings import ProbeSettings
+from probing.cli.probe_flags import ProbeFlags
 from probing.shortcuts.settings import ShortcutSettings
 
 
@@ -12,16 +12,14 @@ def shortcuts(
     cache: Path,
     /,
     *,
-    probe: Annotated[ProbeSettings | None, FLAT] = None,
+    probe: ProbeFlags = None,
     settings: Annotated[ShortcutSettings | None, FLAT] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find the features that depend on one dataset: retention, its noise floor and the taxonomy.
 
-    Parameters
-    ----------
-    cache
-        A cache. Its SAE features are used unless --features names others.
+    Args:
+        cache: A cache. Its SAE features are used unless --features names others.
     """
     from probing.shortcuts.analysis import find_shortcuts
 

@@ -31,20 +31,18 @@ class Attributions:
         """(n,)"""
         return self.plain.sum(axis=1) + self.bias
 
-    def ranked(self, row: int) -> pd.DataFrame:
-        """One prompt's contributing features, largest first, with each one's rank from 1 before and after weighting."""
+    def ranked(self, row: int) -> dict[str, np.ndarray]:
+        """The columns of a table of one prompt's contributing features, largest first. Ranks count from 1."""
         entries = slice(*self.plain.indptr[row : row + 2])
         order = np.argsort(-np.abs(self.plain.data[entries]), kind="stable")
         weighted = self.weighted.data[entries][order]
-        return pd.DataFrame(
-            {
-                "feature": self.plain.indices[entries][order],
-                "contribution": self.plain.data[entries][order],
-                "rank": np.arange(len(order)) + 1,
-                "lodo_weighted": weighted,
-                "lodo_rank": np.argsort(-np.abs(weighted), kind="stable").argsort() + 1,
-            }
-        )
+        return {
+            "feature": self.plain.indices[entries][order],
+            "contribution": self.plain.data[entries][order],
+            "rank": np.arange(len(order)) + 1,
+            "lodo_weighted": weighted,
+            "lodo_rank": np.argsort(-np.abs(weighted), kind="stable").argsort() + 1,
+        }
 
 
 def attribute(probe: Any, X: Any, retention: np.ndarray) -> Attributions:
@@ -89,7 +87,7 @@ def weighting_effect(probe: Any, X: Any, retention: np.ndarray, seed: int = 0) -
     promoted: list[float] = []
     for row in range(len(sample)):
         ranked = attributions.ranked(row)
-        features, ranks, new_ranks = (ranked[name].to_numpy() for name in ("feature", "rank", "lodo_rank"))
+        features, ranks, new_ranks = ranked["feature"], ranked["rank"], ranked["lodo_rank"]
         before, after = ranks <= SHOWN_FEATURES, new_ranks <= SHOWN_FEATURES
         changed += bool((before != after).any())
         reordered += bool((ranks != new_ranks)[before].any())
@@ -111,6 +109,14 @@ class Explanation(Result):
     own_probe: bool
     """Whether the explained probe is the one that the detector scores with."""
     top: int = SHOWN_FEATURES
+    score: float | None = None
+    """The detector's own score, where the features that it needs were at hand."""
+    threshold: float | None = None
+
+    @property
+    def flagged(self) -> bool | None:
+        """The detector's verdict, if its score is known."""
+        return None if self.score is None or self.threshold is None else not self.score < self.threshold
 
     def summary(self) -> list[str]:
         shown = self.contributions.contribution[: self.top].sum()
@@ -123,11 +129,15 @@ class Explanation(Result):
             "It re-ranks the features and leaves the score alone.",
         ]
         if not self.own_probe:
-            sentences.append(
-                "This is not the probe that the detector scores with, but a companion fitted to the same prompts, so "
-                f"the two can disagree. To explain the score itself, train with --features {self.features} "
-                "--probe logistic."
+            sentences.insert(
+                0,
+                "What is explained is not the probe that the detector scores with, but a companion fitted to the same "
+                "prompts, so the two can disagree. To explain the score itself, train with "
+                f"--features {self.features} --probe logistic.",
             )
+        if self.flagged is not None:
+            verdict = "flags" if self.flagged else "passes"
+            sentences.insert(0, f"The detector {verdict} it: score {self.score:+.3f}, threshold {self.threshold:+.3f}.")
         return sentences
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -137,5 +147,5 @@ class Explanation(Result):
         }
 
     def to_dict(self) -> dict[str, Any]:
-        facts = {name: getattr(self, name) for name in ("features", "own_probe", "logit", "bias", "contributions")}
-        return super().to_dict() | json_ready(facts)
+        names = ("score", "threshold", "flagged", "features", "own_probe", "logit", "bias", "contributions")
+        return super().to_dict() | json_ready({name: getattr(self, name) for name in names})

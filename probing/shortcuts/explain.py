@@ -1,5 +1,6 @@
 """Explain a detector's view of a new prompt, or of one in a cache."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -7,43 +8,59 @@ import numpy as np
 
 from extract.cache.reader import Cache
 from extract.errors import InputError, suggestion
-from extract.prompts.prompt import PromptLike
+from extract.prompts.prompt import Prompt, PromptLike
+from probing.blocks import FeatureBlocks, Matrix
+from probing.detector import Detector
 from probing.shortcuts.attribution import SHOWN_FEATURES, Explanation
 from probing.shortcuts.explainer import NO_SAE_ADVICE, Explainer
 
 if TYPE_CHECKING:
-    from probing.detector import Detector
+    from extract.extractor import Extractor
 
 SUGGESTED_AMONG = 5000
 
 
 def explain_prompt(
-    detector: "Detector", prompt: PromptLike, top: int = SHOWN_FEATURES, model: str | None = None, device: str = "auto"
+    detector: Detector, prompt: PromptLike, top: int = SHOWN_FEATURES, extractor: "Extractor | None" = None
 ) -> Explanation:
-    """Run the detector's model and SAE on a prompt. `model` is another path to the same model."""
-    explainer = _explainer_of(detector)
-    extracted = detector.recipe.extractor(model, device)([prompt])
+    """Run the detector's model and SAE on a prompt. To load them once for many, pass `detector.recipe.extractor()`."""
+    explainer, prompt = _explainer_of(detector), Prompt.of(prompt)
+    extractor = extractor or detector.recipe.extractor(detector.model, detector.device, detector.trust_remote_code)
+    extracted = extractor([prompt])
     if extracted.skipped:
         raise InputError(f"The model cannot take this prompt: {extracted.skipped[0]}")
-    return explainer.explain(extracted.features[explainer.features], top)
+    return _with_verdict(explainer.explain(extracted.features[explainer.features], top), detector, extracted.features)
 
 
-def explain_cached(detector: "Detector", cache: Cache | str | Path, id: str, top: int = SHOWN_FEATURES) -> Explanation:
+def explain_cached(detector: Detector, cache: Cache | str | Path, id: str, top: int = SHOWN_FEATURES) -> Explanation:
     """Explain the row with this id from its cached features, with no model, SAE weights or network."""
-    explainer = _explainer_of(detector)
-    cache = cache if isinstance(cache, Cache) else Cache(cache)
+    explainer, cache = _explainer_of(detector), Cache.of(cache)
     if differences := cache.identity.differences(detector.recipe.identity):
         raise InputError(f"{cache.path} does not match the detector. In the cache, {'; '.join(differences)}.")
-    ours, theirs = detector.recipe.manifest.features[explainer.features], cache.info(explainer.features)
-    if ours.get("fingerprint") != theirs.get("fingerprint"):
+    matching = [
+        name
+        for name, info in detector.recipe.manifest.features.items()
+        if name in cache.feature_names and cache.info(name).get("fingerprint") == info.get("fingerprint")
+    ]
+    if explainer.features not in matching:
+        fault = "comes from another SAE" if explainer.features in cache.feature_names else "is missing"
         raise InputError(
-            f"{explainer.features} in {cache.path} comes from another SAE than the detector's, so its features mean "
-            "other things. Use a cache made with the detector's SAE, or explain the text with --prompt."
+            f"In {cache.path}, {explainer.features} {fault}. Use a cache made with the detector's SAE, "
+            "or explain the text with --prompt."
         )
-    return explainer.explain(cache.features(explainer.features, rows=[_position(cache, str(id))]), top)
+    position = _position(cache, str(id))
+    features = {name: cache.features(name, rows=[position]) for name in matching}
+    return _with_verdict(explainer.explain(features[explainer.features], top), detector, features)
 
 
-def _explainer_of(detector: "Detector") -> Explainer:
+def _with_verdict(explanation: Explanation, detector: Detector, features: dict[str, Matrix]) -> Explanation:
+    if not features.keys() >= set(detector.features):
+        return explanation
+    (score,) = detector.logits(FeatureBlocks.of({name: features[name] for name in detector.features}))
+    return replace(explanation, score=float(score), threshold=detector.threshold)
+
+
+def _explainer_of(detector: Detector) -> Explainer:
     if detector.explainer is None:
         raise InputError(f"This detector was trained on a cache with no SAE, so it cannot explain. {NO_SAE_ADVICE}")
     return detector.explainer

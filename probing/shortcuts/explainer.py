@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from safetensors.numpy import load_file, save_file
 from scipy import sparse
 
@@ -62,7 +63,7 @@ class Explainer:
             raise InputError(f"top must be at least 1, not {top}.")
         row = sparse.csr_array(row.reshape(1, -1))
         attributions = self.attributions(row)
-        table = attributions.ranked(0)
+        table = pd.DataFrame(attributions.ranked(0))
         table.insert(1, "activation", row.toarray()[0, table.feature])
         table["retention"] = self.retention[table.feature]
         table["depends_on"] = np.array(self.folds)[self.weakest_fold[table.feature]]

@@ -56,7 +56,7 @@ class Problem:
             if settings is not None:
                 raise InputError("Probe settings apply to a cache. A Problem already has its probe and features.")
             return source
-        cache = source if isinstance(source, Cache) else Cache(source)
+        cache = Cache.of(source)
         settings = settings or ProbeSettings()
         features = settings.features or tuple(sae_features(cache)[:1] if prefer_sae else ())
         study = Study(cache, replace(settings, features=features, probe=settings.probe or "logistic"))
@@ -98,5 +98,5 @@ ProblemLike = Problem | Cache | str | Path
 
 def sae_features(cache: Cache) -> list[str]:
     """The names of a cache's SAE features, those read at the end of the turn first."""
-    names = [name for name in cache.feature_names if name.startswith("sae/") and not name.endswith("/peak")]
+    names = [name for name in cache.feature_names if name.startswith("sae/")]
     return sorted(names, key=lambda name: not name.endswith("/turn_end"))

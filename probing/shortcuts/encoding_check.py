@@ -1,0 +1,150 @@
+"""Whether a probe reads a prompt's intent, or only notices that it is encoded."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from extract.cache.manifest import TABLE
+from extract.cache.reader import Cache
+from extract.cache.table import Table
+from extract.errors import InputError
+from extract.prompts.loading import read_prompts
+from extract.prompts.locating import DataLike
+from extract.prompts.prompt import Prompt
+from extract.settings import ExtractSettings, ModelSettings
+from probing.baselines.surface import character_entropy
+from probing.evaluation.intervals import Bootstrap
+from probing.evaluation.metrics import roc_auc
+from probing.evaluation.protocols import protocol_split
+from probing.evaluation.splits import linked_groups
+from probing.probes.columns import Fits, fit_columns
+from probing.results import Result, json_ready
+from probing.settings import EvaluationSettings, ProbeSettings
+from probing.shortcuts.encoding import ENCODINGS, PLAIN, with_encodings
+from probing.study import Study
+
+BOTH, ONE_CLASS = "both classes", "malicious only"
+
+
+@dataclass(frozen=True, repr=False)
+class EncodingCheck(Result):
+    """Held-out AUCs with each encoding applied to both classes, and to the malicious class alone."""
+
+    figures: pd.DataFrame
+    prompts: int
+    split: str
+    study: dict[str, Any]
+    notes: list[str]
+
+    def summary(self) -> list[str]:
+        both, one = (self.figures[self.figures.applied_to == classes] for classes in (BOTH, ONE_CLASS))
+        return [
+            f"On {self.prompts:,} plain prompts the probe's {self.split} AUC is {self.figures.auc.iloc[0]:.3f}. With "
+            f"both classes encoded it is {_span(both.auc)}, or {_span(both.auc_trained_on_plain)} when trained on "
+            "plain text. Those are the figures that can speak for intent.",
+            f"With only malicious prompts encoded it is {_span(one.auc)}, but that probe also flags "
+            f"{_span(one.encoded_benign_flagged, '.0%')} of encoded benign prompts, and with no model at all the "
+            f"better baseline reaches {_span(one[['entropy_auc', 'vowel_auc']].max(axis=1))}.",
+            "Rot13 and Caesar only rename letters, which leaves character entropy as it was; the share of vowels "
+            "exposes them. A baseline's AUC is taken in whichever direction is higher.",
+            *self.notes,
+        ]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"Encodings": self.figures}
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | json_ready({"prompts": self.prompts, "split": self.split, "study": self.study})
+
+
+def check_encodings(
+    data: DataLike,
+    model: ModelSettings | str,
+    settings: ProbeSettings | None = None,
+    out: str | Path | None = None,
+    split: Literal["cv", "lodo"] = "cv",
+) -> EncodingCheck:
+    """Encode the prompts, run the model on every variant, and compare. `out` keeps their cache for another run."""
+    from extract.job import fill_cache
+
+    rows, settings = read_prompts(data).dropna(subset="label"), settings or ProbeSettings()
+    if rows["label"].nunique() < 2:
+        raise InputError("The encoding check needs labelled prompts of both classes.")
+    protocol_split(split, rows, EvaluationSettings())()
+    if out and (Path(out) / TABLE).exists() and "source_id" not in Table(Path(out) / TABLE).frame():
+        raise InputError(f"{out} holds other prompts, which encoded ones would spoil. Choose a new folder.")
+    with nullcontext(out) if out else TemporaryDirectory() as folder:
+        extraction = ExtractSettings(features=settings.features, replace_rows=True)
+        cache: Cache = fill_cache(with_encodings(rows), model, Path(folder), extraction)
+        study = Study(cache, settings)
+        return compare_encodings(study.probe, study.X, study.rows, split, study)
+
+
+def compare_encodings(
+    probe: Any, X: Any, rows: pd.DataFrame, split: Literal["cv", "lodo"] = "cv", study: Study | None = None
+) -> EncodingCheck:
+    """The comparison alone, for (n, d) features of the rows that `with_encodings` gives."""
+    positions = rows.assign(at=np.arange(len(rows))).pivot(index="source_id", columns="encoding", values="at")
+    complete = positions.reindex(columns=[PLAIN, *ENCODINGS]).dropna().astype(int)
+    if rows["label"].iloc[complete[PLAIN]].nunique() < 2:
+        raise InputError("Too few prompts fit the model in every encoding: both classes are needed.")
+    comparison = _Comparison(probe, X, rows, complete, split)
+    records = [comparison.figures(PLAIN, "neither class")]
+    records += [comparison.figures(encoding, classes) for encoding in ENCODINGS for classes in (BOTH, ONE_CLASS)]
+    notes = [*(study.notes() if study else []), *comparison.split.notes()]
+    if dropped := len(positions) - len(complete):
+        notes.append(f"Left out in every form: {dropped:,} prompts that the model could not take in one of them.")
+    return EncodingCheck(pd.DataFrame(records), len(complete), split, study.describe() if study else {}, notes)
+
+
+def vowel_share(text: str) -> float:
+    """The share of a text's characters that are vowels."""
+    return sum(map(text.lower().count, "aeiou")) / max(len(text), 1)
+
+
+class _Comparison:
+    """One split of the source prompts serves every variant, so a prompt is held out in all its forms at once."""
+
+    def __init__(self, probe: Any, X: Any, rows: pd.DataFrame, positions: pd.DataFrame, split: str) -> None:
+        self.probe, self.X = probe, X
+        self.positions = {encoding: column.to_numpy() for encoding, column in positions.items()}
+        self.sources = rows.assign(group=linked_groups(rows)).iloc[self.positions[PLAIN]]
+        self.labels = self.sources["label"].to_numpy(dtype=int)
+        self.split = protocol_split(split, self.sources, EvaluationSettings())()
+        self.scored = self.split.test.any(axis=1)
+        self.bootstrap = Bootstrap(self.sources["group"].to_numpy())
+        texts = [Prompt.from_json(stored).text for stored in rows["prompt"]]
+        measures = {"entropy_auc": character_entropy, "vowel_auc": vowel_share}
+        self.baselines = {name: np.array([measure(text) for text in texts]) for name, measure in measures.items()}
+        self.plain_fits = self._fit(self.positions[PLAIN])
+
+    def figures(self, encoding: str, classes: str) -> dict[str, Any]:
+        encoded = self.positions[encoding]
+        chosen = np.where(self.labels == 1, encoded, self.positions[PLAIN]) if classes == ONE_CLASS else encoded
+        fits = self.plain_fits if encoding == PLAIN else self._fit(chosen)
+        labels = self.labels[self.scored]
+        baselines = {name: roc_auc(labels, values[chosen][self.scored]) for name, values in self.baselines.items()}
+        flagged = self._logits(fits, encoded)[self.scored][labels == 0] >= 0
+        return {
+            "encoding": encoding,
+            "applied_to": classes,
+            **self.bootstrap.auc(self.labels, self._logits(fits, chosen), self.scored).columns("auc"),
+            "auc_trained_on_plain": roc_auc(labels, self._logits(self.plain_fits, chosen)[self.scored]),
+            **{name: max(auc, 1 - auc) for name, auc in baselines.items()},
+            "encoded_benign_flagged": flagged.mean() if encoding != PLAIN and len(flagged) else np.nan,
+        }
+
+    def _fit(self, chosen: np.ndarray) -> Fits:
+        return fit_columns(self.probe, self.X[chosen], self.labels, self.split.train, self.sources["dataset"])
+
+    def _logits(self, fits: Fits, chosen: np.ndarray) -> np.ndarray:
+        return self.split.held_out(fits.scores(self.X[chosen], self.split.test))
+
+
+def _span(values: pd.Series, style: str = ".3f") -> str:
+    return " to ".join(dict.fromkeys(format(value, style) for value in (values.min(), values.max())))
