@@ -92,7 +92,8 @@ def sparse_problem(rows: int, width: int, active: int, device: str) -> Problem:
             kind = torch.rand(shape)
             shift = torch.where(kind < 0.4, shifts[torch.randint(TOPICS, shape[:1])], 0)
             shift = torch.where(kind < 0.1, shifts[torch.tensor(datasets[block])], shift)
-            shift = torch.where(kind > 1 - 0.2 / active**0.5, shifts[torch.tensor(y[block]) - 2], shift)
+            apparent_class = torch.tensor(y[block]) ^ (torch.rand(shape[0]) < 0.1)
+            shift = torch.where(kind > 0.9, shifts[apparent_class - 2], shift)
             ranks = (choices ** torch.rand(shape)).long() - 1
             indices[block] = names[(ranks + shift) % choices + choices * torch.arange(active)].sort().values.cpu()
             values[block] = torch.randn(shape).mul(0.7).exp().cpu()
