@@ -127,9 +127,7 @@ class Bench:
         eager = _timed(
             peers.eager_attention_loop, self.stock, self.tokenizer, self.chats, vectors.vectors, vectors.position
         )
-        print(
-            f"attention: {ours:.2f} s, {plain / ours:.1%} of plain extraction, {eager / ours:.2f}x the eager loop"
-        )
+        print(f"attention: {ours:.2f} s, {plain / ours:.1%} of plain extraction, {eager / ours:.2f}x the eager loop")
 
     def vectors(self) -> None:
         """Learning vectors with the default settings."""

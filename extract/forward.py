@@ -1,7 +1,7 @@
 """One forward pass of the stock model over a batch, with hooks that reduce on the device and stop it early."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +15,7 @@ from extract.attention import Attention
 from extract.model import Decoder, Tap, hidden_state
 from extract.packing import Batch
 from extract.reads.read import Read, Tensors
+from extract.stand_ins import StandIns
 
 ATTENTION_NAME = "lodoprobe"
 UNSUPPORTED_OPTIONS = ("s_aux", "sinks", "position_bias", "alibi", "head_mask", "indices")
@@ -35,11 +36,12 @@ class Route:
 
     layout: Literal["packed", "padded", "alone"]
     attention: Literal["ours", "stock", "eager"]
-    fusion: Callable[[], Any] | None = None
-    """A context in which the Triton stand-ins are in place."""
+    stand_ins: StandIns | None = None
+    fused: bool = False
+    """Whether it uses the Triton kernels."""
 
     def __str__(self) -> str:
-        return f"{self.layout}, fused kernels" if self.fusion else self.layout
+        return f"{self.layout}, fused kernels" if self.fused else self.layout
 
 
 class Pass:
@@ -56,7 +58,7 @@ class Pass:
         self._taken: dict[str, list[Tensors]] = defaultdict(list)
         self._waiting = set(self._readers)
         self._layer = 0
-        batch.fused = route.fusion is not None
+        batch.fused = route.fused
 
     def run(self) -> dict[str, Tensors]:
         """Each read's rows, on the device."""
@@ -103,8 +105,8 @@ class Pass:
             if self.route.attention != "stock":
                 name = ATTENTION_NAME if self.route.attention == "ours" else "eager"
                 undo.enter_context(_attention_named(decoder.module.config, name))
-            if self.route.fusion:
-                undo.enter_context(self.route.fusion())
+            if self.route.stand_ins:
+                undo.enter_context(self.route.stand_ins.applied())
             if self.reads[0].insertion:
                 undo.enter_context(decoder.embedding.register_forward_hook(self._insert))
             for layer, block in enumerate(decoder.blocks[: deepest + 1]):

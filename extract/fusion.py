@@ -1,7 +1,6 @@
-"""Stand-ins that run a stock model's norms, gates and rotary steps as single kernels, for the length of a pass."""
+"""Stand-ins that run a stock model's norms, gates and rotary steps as single kernels."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from extract import kernels
+from extract.stand_ins import Forward
 
 TOLERANCE = 0.015
 """Relative error: a few roundings in bfloat16."""
@@ -20,10 +20,10 @@ ROTARY_STEP = "apply_rotary_pos_emb"
 class Verified:
     """Calls the first candidate that agreed with the stock code on the first input, or else the stock code."""
 
-    def __init__(self, stock: Callable[..., Any], candidates: Sequence[Callable[..., Any]]) -> None:
+    def __init__(self, stock: Forward, candidates: Sequence[Forward]) -> None:
         self.stock = stock
         self.candidates = candidates
-        self.chosen: Callable[..., Any] | None = None
+        self.chosen: Forward | None = None
 
     def __call__(self, *tensors: Tensor, **options: Any) -> Any:
         if options or not all(isinstance(tensor, Tensor) for tensor in tensors):
@@ -35,27 +35,12 @@ class Verified:
         return self.chosen(*tensors)
 
 
-class Fusion:
-    """The stand-ins for some blocks. A module that someone else has already patched is left alone."""
-
-    def __init__(self, blocks: Sequence[nn.Module]) -> None:
-        modules = [module for block in blocks for module in block.modules() if "forward" not in vars(module)]
-        found = {module: _norm(module) or _gated_mlp(module) or _rotary_attention(module) for module in modules}
-        self._forwards = {module: forward for module, forward in found.items() if forward}
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Put the stand-ins in place."""
-        try:
-            for module, forward in self._forwards.items():
-                vars(module)["forward"] = forward
-            yield
-        finally:
-            for module in self._forwards:
-                vars(module).pop("forward", None)
+def fused(module: nn.Module) -> Forward | None:
+    """The module's stand-in, if it has one."""
+    return _norm(module) or _gated_mlp(module) or _rotary_attention(module)
 
 
-def _norm(module: nn.Module) -> Callable[..., Any] | None:
+def _norm(module: nn.Module) -> Forward | None:
     epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     weight = getattr(module, "weight", None)
     if not type(module).__name__.endswith("RMSNorm") or epsilon is None or weight is None or weight.dim() != 1:
@@ -65,7 +50,7 @@ def _norm(module: nn.Module) -> Callable[..., Any] | None:
     return Verified(module.forward, candidates)
 
 
-def _gated_mlp(module: Any) -> Callable[..., Any] | None:
+def _gated_mlp(module: Any) -> Forward | None:
     if set(_names_used(module)) != GATED_MLP:
         return None
     gelu = {"SiLU": False, "SiLUActivation": False, "GELUTanh": True}.get(type(module.act_fn).__name__)
@@ -76,7 +61,7 @@ def _gated_mlp(module: Any) -> Callable[..., Any] | None:
     )
 
 
-def _rotary_attention(module: nn.Module) -> Callable[..., Any] | None:
+def _rotary_attention(module: nn.Module) -> Forward | None:
     """The module's own code, looking up our rotary step. Its Python module is untouched, as other models use it."""
     if ROTARY_STEP not in _names_used(module):
         return None

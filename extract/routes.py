@@ -1,8 +1,7 @@
 """Choosing the quickest way through a model that gives the same rows as running each prompt alone."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 
 import numpy as np
@@ -16,6 +15,7 @@ from extract.forward import Pass, Route, UnsupportedAttentionError
 from extract.model import RECURRENT_LAYERS, SOFTMAX_LAYERS, Decoder, Tap
 from extract.packing import Batch, pack, pad
 from extract.reads.activations import EveryToken
+from extract.stand_ins import StandIns, onednn_linear, onednn_pays
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def lay_out(route: Route, prompts: Sequence[Encoded]) -> Batch:
 
 
 @torch.inference_mode()
-def choose_route(decoder: Decoder, depth: int, needs_attention: bool, fused: bool) -> Route:
+def choose_route(decoder: Decoder, depth: int, needs_attention: bool, fuse: bool) -> Route:
     """The first route that passes a short comparison with the stock model."""
     prompts = _trial_prompts(decoder.embedding.weight.shape[0])
     compared = range(min(depth, COMPARED_BLOCKS))
@@ -42,7 +42,7 @@ def choose_route(decoder: Decoder, depth: int, needs_attention: bool, fused: boo
         raise InputError(f"{decoder.family} is not supported: {error}.") from error
     expected = torch.cat(alone, dim=1)
 
-    for route in _candidates(decoder, depth, plain, fused):
+    for route in _candidates(decoder, depth, plain, fuse):
         try:
             found = _residuals(decoder, route, prompts, [*compared, depth - 1])[: len(compared)]
         except Exception as error:  # Triton with no compiler, or an unknown architecture, can fail in any way.
@@ -58,23 +58,20 @@ def choose_route(decoder: Decoder, depth: int, needs_attention: bool, fused: boo
     return route
 
 
-def _candidates(decoder: Decoder, depth: int, plain: Route, fused: bool) -> Iterator[Route]:
+def _candidates(decoder: Decoder, depth: int, plain: Route, fuse: bool) -> Iterator[Route]:
+    blocks, device = decoder.blocks[:depth], decoder.device
+    on_one_device = {weight.device for weight in blocks.parameters()} == {device}
+    onednn = on_one_device and device.type == "cpu" and decoder.dtype == torch.float32 and onednn_pays()
+    stand_ins = StandIns(blocks, onednn_linear) if onednn else None
     if decoder.mixes_only_by_attention(depth):
-        if fused and (fusion := _fusion(decoder, depth)):
-            yield Route("packed", "ours", fusion)
-        yield Route("packed", "ours")
+        if fuse and on_one_device and is_modern_gpu(device) and decoder.dtype in HALF_TYPES and find_spec("triton"):
+            from extract.fusion import fused
+
+            yield Route("packed", "ours", StandIns(blocks, fused), fused=True)
+        yield Route("packed", "ours", stand_ins)
     if set(decoder.shape.layer_types[:depth]) <= {*SOFTMAX_LAYERS, *RECURRENT_LAYERS}:
-        yield Route("padded", "ours")
-    yield Route("padded", plain.attention)
-
-
-def _fusion(decoder: Decoder, depth: int) -> Callable[[], AbstractContextManager] | None:
-    on_one_gpu = {weight.device for weight in decoder.blocks[:depth].parameters()} == {decoder.device}
-    if not (on_one_gpu and is_modern_gpu(decoder.device) and decoder.dtype in HALF_TYPES and find_spec("triton")):
-        return None
-    from extract.fusion import Fusion
-
-    return Fusion(decoder.blocks[:depth]).applied
+        yield Route("padded", "ours", stand_ins)
+    yield Route("padded", plain.attention, stand_ins)
 
 
 def _residuals(decoder: Decoder, route: Route, prompts: Sequence[Encoded], layers: Sequence[int]) -> torch.Tensor:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from extract import attention, packing
+from extract import attention, packing, stand_ins
 from extract.errors import InputError
 from tests.extract.plain import PROMPTS, blocks_of, extractor_for, relative_error, residuals
 from tests.tiny import BLOCKS, FAMILIES, WINDOW, random_model, tiny_model_folder, tiny_tokenizer
@@ -31,7 +31,8 @@ def assert_rows_equal_prompts_run_alone(stock, extractor):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_read_equals_the_prompt_run_alone(family, tmp_path):
+def test_every_read_equals_the_prompt_run_alone(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(stand_ins, "FEWEST_ONEDNN_ROWS", 50)
     names = [f"resid/1/{read}" for read in ("tokens", "mean", "max", "2")]
     names += [f"resid/{LAST}/{read}" for read in ("last", "turn_end", "-3")]
     extractor = extractor_for(tiny_model_folder(tmp_path, family), names, batch_tokens=150)

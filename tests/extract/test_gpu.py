@@ -73,7 +73,7 @@ def test_every_gpu_route_agrees_with_the_cpu(family, monkeypatch):
         extractor = extractor_for((model.to("cuda", dtype), tiny_tokenizer()), NAMES)
         for name, rows in extractor(PROMPTS[4:]).features.items():
             assert relative_error(rows.ravel(), expected[name].ravel()) < tolerance, (name, dtype, pays_from)
-    assert (extractor.route(1).fusion is not None) == (family != "qwen3_5")
+    assert extractor.route(1).fused == (family != "qwen3_5")
     assert not any("forward" in vars(module) for module in model.modules())
 
 
