@@ -17,6 +17,8 @@ from probing.probes.placement import as_tensor
 from probing.probes.solver.lbfgs import Inverse
 
 TILE_VALUES = {"cpu": 2**23, "cuda": 2**27}
+PANEL_FEATURES = 8192
+VALUES_PER_PANEL_ROW = 64
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ class _Compressed:
             warnings.filterwarnings("ignore", "Sparse")
             shape = (len(self.starts) - 1, self.width)
             return torch.sparse_csr_tensor(self.starts, self.indices, self.values, shape) @ table
+
+    def rows(self, chosen: slice) -> "_Compressed":
+        starts = self.starts[chosen.start : chosen.stop + 1]
+        stored = slice(int(starts[0]), int(starts[-1]))
+        return _Compressed(starts - starts[0], self.indices[stored], self.values[stored], self.width)
 
     def squared(self) -> Self:
         return replace(self, values=self.values.square())
@@ -63,16 +70,27 @@ class SparseDesign:
     def __init__(self, X: Features, dtype: torch.dtype, device: torch.device) -> None:
         self.width = X.shape[1]
         self.rows = list(row_blocks(X, TILE_VALUES[device.type]))
-        self.tiles = [_tile(X, rows, dtype, device) for rows in self.rows]
+        tiles = [_tile(X, rows, dtype, device) for rows in self.rows]
+        # Long rows are cut into panels of features whose coefficients fit a CPU's cache.
+        panels = min(self.width // PANEL_FEATURES, X.nnz // X.shape[0] // VALUES_PER_PANEL_ROW)
+        step = -(-self.width // max(panels, 1)) if device.type == "cpu" else self.width
+        self.panels = [slice(start, start + step) for start in range(0, self.width, step)]
         with ThreadPoolExecutor(torch.get_num_threads() if device.type == "cpu" else 1) as pool:
-            self.transposes = list(pool.map(_Compressed.transposed, self.tiles))
+            self.transposes = list(pool.map(_Compressed.transposed, tiles))
+            self.tiles = (
+                [[tile] for tile in tiles] if step == self.width else list(pool.map(self._cut, self.transposes))
+            )
         ones = torch.ones(self.width, 1, dtype=dtype, device=device)
-        squared_lengths = torch.cat([tile.squared() @ ones for tile in self.tiles])[:, 0]
+        squared_lengths = torch.cat([tile.squared() @ ones for tile in tiles])[:, 0]
         self.inverse_lengths = torch.where(squared_lengths > 0, squared_lengths.rsqrt(), 0)
 
     def logits(self, coefficients: Tensor, fits: Tensor) -> Tensor:
         table = coefficients.T.contiguous()
-        return torch.cat([tile @ table for tile in self.tiles]).T.contiguous().mul_(self.inverse_lengths)
+        logits = table.new_zeros(len(self.inverse_lengths), len(fits))
+        for position, panel in enumerate(self.panels):
+            for rows, tile in zip(self.rows, self.tiles, strict=True):
+                logits[rows] += tile[position] @ table[panel]
+        return logits.T.contiguous().mul_(self.inverse_lengths)
 
     def sums(self, row_weights: Tensor, fits: Tensor) -> Tensor:
         return self._sums(row_weights, power=1)
@@ -96,6 +114,9 @@ class SparseDesign:
 
     def parameters_of(self, lines: Tensor) -> Tensor:
         return lines
+
+    def _cut(self, transpose: _Compressed) -> list[_Compressed]:
+        return [transpose.rows(panel).transposed() for panel in self.panels]
 
     def _sums(self, row_weights: Tensor, power: int) -> Tensor:
         table = (row_weights * self.inverse_lengths**power).T.contiguous()

@@ -89,6 +89,8 @@ def test_many_columns_of_fractional_weights_and_own_labels_are_solved_in_chunks(
     monkeypatch.setattr(workspace, "CHUNK_FITS", (4, 4))
     monkeypatch.setattr(dense, "CPU_BLOCK_VALUES", 3000)
     monkeypatch.setitem(sparse_design.TILE_VALUES, "cpu", 1000)
+    monkeypatch.setattr(sparse_design, "PANEL_FEATURES", 40)
+    monkeypatch.setattr(sparse_design, "VALUES_PER_PANEL_ROW", 1)
     X, y, _ = make()
     generator = np.random.default_rng(1)
     weights = generator.exponential(size=(len(y), 10)) * (generator.random((len(y), 10)) < 0.7) * np.logspace(-2, 2, 10)
