@@ -85,7 +85,7 @@ def _bodies(batch: Batch, source: Source) -> tuple[list[Any], set[str]]:
 def _joined(batch: Batch, entries: tuple[str, ...]) -> tuple[list[Any], set[str]]:
     used = {column for entry in entries for column in columns.columns_in(batch, entry, "--text")}
     if len(entries) == 1 and (entries[0] in used or not columns.PLACEHOLDER.search(entries[0])):
-        return _column_bodies(batch, *used), used
+        return _column_bodies(batch, next(iter(used))), used
     parts = [columns.filled(batch, entry, "--text") for entry in entries]
     return ["\n\n".join(filter(None, row)) or None for row in zip(*parts, strict=True)], used
 

@@ -71,7 +71,7 @@ def _is_nested(cells: pd.Series) -> bool:
     return cells.dtype == object and not {list, dict}.isdisjoint(map(type, cells.tolist()))
 
 
-def _meanings(seen: list[str | None], positive: Collection[str], negative: Collection[str]) -> dict[str | None, int]:
+def _meanings(seen: list[str | None], positive: Collection[str], negative: Collection[str]) -> dict[Any, int]:
     if not positive:
         return {**ANSWERS, **CLASS_WORDS, **dict.fromkeys(filter(None, map(spelling, negative)), 0)}
     benign = map(spelling, negative) if negative else seen

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -23,8 +24,8 @@ from extract.prompts.settings import ColumnSettings, Source
 
 logger = logging.getLogger(__name__)
 
-DataEntry = str | Path | Source | pd.DataFrame
-DataLike = DataEntry | Sequence[DataEntry]
+DataEntry: TypeAlias = str | Path | Source | pd.DataFrame
+DataLike: TypeAlias = DataEntry | Sequence[DataEntry]
 
 _NOT_DATA = re.compile(r"\.|~\$|__|readme|licen[cs]e|notice|dataset_infos?\.json|.*\.(md|ya?ml|py)$", re.IGNORECASE)
 _SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?$")

@@ -55,10 +55,10 @@ def _objects(value: object, what: str) -> list[dict[str, Any]]:
         value = parse_json(value) if value.strip() else None
     if value is None:
         return []
-    entries = value if isinstance(value, list | tuple) else [value]
+    entries: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(entry, dict) for entry in entries):
         raise InputError(f"{what} must be a list of JSON objects, not {reprlib.repr(value)}.")
-    return list(entries)
+    return entries
 
 
 def _standard_message(turn: object) -> Message:
