@@ -71,6 +71,9 @@ def _scores(outcomes: OutcomeTable, column: str, settings: AuditSettings) -> pd.
 
 def _notes(outcomes: OutcomeTable, attacks: pd.DataFrame, replies: pd.DataFrame) -> list[str]:
     notes = list(outcomes.notes)
+    if "score" in outcomes.prompts and (unscored := outcomes.prompts["score"].isna()).any():
+        count = outcomes.prompts["prompt"][unscored].nunique()
+        notes.append(f"{count:,} prompts have no score, and count only in the figures that need none.")
     if "label" not in outcomes.roles:
         notes.append("There is no label column, so every row counts as an attack.")
     if len(attacks) < outcomes.prompts["label"].sum():

@@ -45,6 +45,8 @@ class OutcomeTable:
         rows = self._described_rows()
         judged = [self._with_verdicts(rows, name, settings.positive) for name in settings.outcome]
         self.replies = self._labelled(pd.concat(judged, ignore_index=True))
+        if self.replies["outcome"].isna().all():
+            raise InputError(f"{self.where} has no readable verdict in {', '.join(settings.outcome)}.")
         if (cells := self.replies.groupby([*CONDITION, "family"], observed=True).ngroups) > MOST_CELLS:
             raise InputError(
                 f"{self.where} has {cells:,} combinations of target, decoding, judge and family, and the limit is "

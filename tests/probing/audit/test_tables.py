@@ -89,6 +89,7 @@ def test_a_column_of_free_text_named_target_is_not_taken_for_models(audit, table
         ({"worked": [0, 1, 0.5, 1] * 20}, [], "row 3, column 'worked': '0.5'"),
         ({"worked": ["pwned", "refused"] * 40}, [], "--positive"),
         ({"label": "spam"}, [], "--ignore label"),
+        ({"worked": None}, [], "no readable verdict"),
         ({"label": 0}, [], "has no attacks"),
         ({"refused": [0, 1] * 40}, ["--outcome", "refused"], "would seem to mean that the attack failed"),
         ({"id": "p", "sample": 0}, [], "row 2: this prompt already has a sample 0"),
