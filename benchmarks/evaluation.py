@@ -34,14 +34,14 @@ class Scenario:
 
     shares: tuple[float, ...]
     """Each of as many clusters draws its malicious share from these."""
-    size: int
+    sizes: tuple[int, ...]
     shared: float
     clusters_are_datasets: bool = False
 
     def draw(self, seed: int) -> pd.DataFrame:
         random = np.random.default_rng(seed)
         shares = random.choice(self.shares, len(self.shares))
-        cluster = np.repeat(np.arange(len(shares)), self.size)
+        cluster = np.repeat(np.arange(len(shares)), random.choice(self.sizes, len(shares)))
         label = (random.random(len(cluster)) < shares[cluster]).astype(int)
         offset, own = random.normal(size=len(shares))[cluster], random.normal(size=len(cluster))
         score = SEPARATION * (label - 0.5) + self.shared**0.5 * offset + (1 - self.shared) ** 0.5 * own
@@ -50,11 +50,12 @@ class Scenario:
 
 
 SCENARIOS = {
-    "400 independent rows": Scenario((0.5,) * 400, 1, 0),
-    "100 groups of 4": Scenario((0, 1) * 50, 4, 0.5),
-    "5,000 groups of 2 (bundled)": Scenario((0, 0.5, 0.5, 1) * 1250, 2, 0.5),
-    "18 datasets, 12 of one class": Scenario(PAPER_SHARES, 25, 0.4, clusters_are_datasets=True),
-    "6 datasets, 4 of one class": Scenario(PAPER_SHARES[::3], 25, 0.4, clusters_are_datasets=True),
+    "400 independent rows": Scenario((0.5,) * 400, (1,), 0),
+    "100 groups of 4": Scenario((0, 1) * 50, (4,), 0.5),
+    "5,000 groups of 2 (bundled)": Scenario((0, 0.5, 0.5, 1) * 1250, (2,), 0.5),
+    "18 datasets, 12 of one class": Scenario(PAPER_SHARES, (25,), 0.4, clusters_are_datasets=True),
+    "the same, of unequal size": Scenario(PAPER_SHARES, (10, 25, 200), 0.4, clusters_are_datasets=True),
+    "6 datasets, 4 of one class": Scenario(PAPER_SHARES[::3], (25,), 0.4, clusters_are_datasets=True),
 }
 TRUTH = {
     "pooled_auc": ndtr(SEPARATION / 2**0.5),
@@ -82,7 +83,7 @@ def show_coverage(options: argparse.Namespace) -> None:
 
 
 def time_bootstrap(options: argparse.Namespace) -> None:
-    table = replace(SCENARIOS["100 groups of 4"], shares=(0, 1) * 26_250, size=2).draw(0)
+    table = replace(SCENARIOS["100 groups of 4"], shares=(0, 1) * 26_250, sizes=(2,)).draw(0)
     started = time.process_time()
     board = Scoreboard(table.assign(dataset=table["group"] % 18), MetricSettings(replicates=10_000))
     for over_datasets in (False, True):

@@ -104,6 +104,8 @@ class EvaluationSettings(MetricSettings, ThresholdSettings):
     """COLUMN=VALUE names the holdout protocol's test set instead."""
     category: str = "category"
     """The column whose values leave-one-category-out holds out."""
+    same_class_mix: bool | None = None
+    """Subsample so that every LODO fold trains on the same class mix. By default, for trees and networks only."""
     baselines: bool = True
     """Show the model-free baselines, and the paper's recipe beside our default."""
     classifier: tuple[str, ...] = ()

@@ -7,8 +7,7 @@ import pandas as pd
 
 from probing.audit.figures import ranking
 from probing.audit.table import ALL, CONDITION
-from probing.evaluation.intervals import Interval
-from probing.evaluation.result import with_intervals
+from probing.evaluation.intervals import Interval, with_intervals
 from probing.results import Result, json_ready
 
 TITLES = {
@@ -69,7 +68,7 @@ class Audit(Result):
         return [*scored, *self._outcomes(), *self.notes, *([f"Columns used: {used}."] if used else [])]
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        shown = {}
+        shown: dict[str, pd.DataFrame] = {}
         for name, title in TITLES.items():
             if (table := with_intervals(getattr(self, name))).empty:
                 continue

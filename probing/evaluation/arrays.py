@@ -64,7 +64,7 @@ def evaluate(
         raise InputError(f"Labels must be 0 and 1, with both present. Found: {found}.")
     rows = rows.assign(label=rows["label"].astype(int), lodo_fold=fold_names(rows, "dataset", merge))
 
-    plan = Plan.of(rows, [splits] if isinstance(splits, str) else splits or settings.splits, settings)
+    plan = Plan.of(rows, [splits] if isinstance(splits, str) else splits or settings.splits, settings, probe)
     weights = np.hstack([split.train for split in plan.fitted])
     fits = fit_columns(probe, X, rows["label"].to_numpy(), weights, rows["lodo_fold"].to_numpy())
     left_out = {"unlabelled": int((~labelled).sum())}

@@ -23,7 +23,7 @@ def evaluate_cache(
 
 def evaluate_study(study: Study, settings: EvaluationSettings) -> Evaluation:
     """The same for a study that is already set up, perhaps with an estimator of your own."""
-    plan = Plan.of(study.rows, settings.splits, settings)
+    plan = Plan.of(study.rows, settings.splits, settings, study.probe)
     baselines = baseline_scores(study.rows, plan.splits, settings)
     if settings.baselines:
         baselines |= _paper_recipe(study, plan)

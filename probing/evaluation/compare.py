@@ -14,7 +14,8 @@ from extract.prompts.labels import parse_labels
 from extract.tables import read_table
 from probing.baselines.columns import indexed_by_id, numeric_column, split_source
 from probing.evaluation import splits
-from probing.evaluation.result import with_intervals
+from probing.evaluation.intervals import with_intervals
+from probing.evaluation.protocols import is_flexible, with_same_class_mix
 from probing.evaluation.scoreboard import Scoreboard, flat
 from probing.results import Result, json_ready
 from probing.settings import MetricSettings, ProbeSettings
@@ -108,6 +109,8 @@ def _lodo_on_shared_prompts(studies: Mapping[str, Study]) -> tuple[dict[str, pd.
     first = next(iter(studies))
     rows = studies[first].rows.iloc[chosen[first]].reset_index(drop=True)
     split, tables, notes = splits.lodo(rows), {}, []
+    if any(is_flexible(study.probe) for study in studies.values()):
+        split = with_same_class_mix(split, rows["label"].to_numpy())
     for name, study in studies.items():
         # Rows that some cache lacks stay in the study with no weight, and are never scored.
         train, test = (np.zeros((len(study.rows), len(split.folds)), kind) for kind in (np.float32, bool))

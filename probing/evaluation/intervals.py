@@ -29,9 +29,22 @@ class Interval(NamedTuple):
             return "undefined"
         return f"{self.estimate:.3f}" + ("" if np.isnan(self.low) else f" ({self.low:.3f} to {self.high:.3f})")
 
+    def cell(self) -> str:
+        """As text for a table."""
+        return "-" if np.isnan(self.estimate) else str(self)
+
     def columns(self, name: str) -> dict[str, float]:
         """The three numbers as the cells `name`, `name_low` and `name_high`."""
         return {name: self.estimate, f"{name}_low": self.low, f"{name}_high": self.high}
+
+
+def with_intervals(table: pd.DataFrame) -> pd.DataFrame:
+    """The table for reading: each `name`, `name_low` and `name_high` become one column of text."""
+    shown = table.copy()
+    for name in (name for name in table.columns if f"{name}_low" in table):
+        ends = shown.pop(f"{name}_low"), shown.pop(f"{name}_high")
+        shown[name] = [Interval(*cells).cell() for cells in zip(table[name], *ends, strict=True)]
+    return shown
 
 
 class Bootstrap:
@@ -90,9 +103,12 @@ class Bootstrap:
         return Interval(float(estimate), float(min(low, estimate)), float(max(high, estimate)))
 
     def units_of_rarer_class(self, labels: ArrayLike, mask: ArrayLike | None = None) -> int:
-        """How many units hold the class that fewer of them hold. A figure that compares the classes rests on those."""
+        """How many units a figure that compares the classes rests on. Units of unequal size count as fewer (Kish)."""
         chosen = True if mask is None else np.asarray(mask, dtype=bool)
-        return min(len(np.unique(self.unit[chosen & (np.asarray(labels) == label)])) for label in (0, 1))
+        sizes = [np.bincount(self.unit[chosen & (np.asarray(labels) == label)]) for label in (0, 1)]
+        if (holding := min(map(np.count_nonzero, sizes))) < 2:
+            return int(holding)
+        return max(2, int(min(size.sum() ** 2 / (size**2).sum() for size in sizes)))
 
     def auc(self, labels: ArrayLike, scores: ArrayLike, mask: ArrayLike | None = None) -> Interval:
         """ROC AUC with its interval."""

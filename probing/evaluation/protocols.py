@@ -1,7 +1,7 @@
 """From the names of protocols to splits, and from their fits to the one scores table."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -13,10 +13,14 @@ from probing.blocks import Matrix
 from probing.evaluation import splits
 from probing.evaluation.splits import Split
 from probing.evaluation.thresholds import choose_threshold
+from probing.probes.base import Probe
 from probing.probes.columns import Fits
+from probing.probes.ensemble import EnsembleProbe
+from probing.probes.linear import LinearProbe
 from probing.settings import EvaluationSettings
 
 ROUNDING_ERROR = 1e-5
+NOTABLE_ODDS_RATIO = 2.0
 
 
 def protocol_split(name: str, rows: pd.DataFrame, settings: EvaluationSettings) -> Callable[[], Split]:
@@ -30,6 +34,28 @@ def protocol_split(name: str, rows: pd.DataFrame, settings: EvaluationSettings) 
     if name not in builders:
         raise InputError(f"There is no split named {name!r}. {suggestion(name, builders)}")
     return builders[name]
+
+
+def is_flexible(probe: BaseEstimator) -> bool:
+    """Whether it is one of our trees or networks, which lean to the class with more rows whatever the weights."""
+    return isinstance(probe, Probe) and not isinstance(probe, LinearProbe | EnsembleProbe)
+
+
+def with_same_class_mix(split: Split, labels: np.ndarray, seed: int = 0) -> Split:
+    """The split with random training rows dropped, so that every fold has the class mix of all the rows.
+
+    Holding out a malicious dataset leaves a more benign fold, and the reverse. A probe that leans to the larger class
+    then ranks the datasets backwards, and pooled AUC falls far below chance on features that are pure noise.
+    """
+    shuffled = np.random.default_rng(seed).permutation(len(labels))
+    classes = [shuffled[labels[shuffled] == label] for label in (0, 1)]
+    train = split.train.copy()
+    for weights in train.T:
+        trained = [members[weights[members] > 0] for members in classes]
+        share = min(len(kept) / len(members) for kept, members in zip(trained, classes, strict=True))
+        for kept, members in zip(trained, classes, strict=True):
+            weights[kept[max(1, round(share * len(members))) :]] = 0
+    return replace(split, train=train)
 
 
 def split_scores(X: Matrix, chosen: Sequence[Split], probes: list[BaseEstimator]) -> list[np.ndarray]:
@@ -55,7 +81,9 @@ class Plan:
     settings: EvaluationSettings
 
     @classmethod
-    def of(cls, rows: pd.DataFrame, requested: Sequence[str | Split], settings: EvaluationSettings) -> "Plan":
+    def of(
+        cls, rows: pd.DataFrame, requested: Sequence[str | Split], settings: EvaluationSettings, probe: BaseEstimator
+    ) -> "Plan":
         """The requested splits that are possible. It is an error if none is."""
         possible = {split.name: split for split in requested if isinstance(split, Split)}
         impossible, inner = {}, None
@@ -73,6 +101,13 @@ class Plan:
                 inner = splits.inner_lodo(rows, settings.inner_folds)
             except InputError as reason:
                 notes.append(f"No threshold was tested on unseen datasets. {reason}")
+        labels, by_source = rows["label"].to_numpy(), [name for name in possible if name in ("lodo", "loco")]
+        if by_source and (is_flexible(probe) if settings.same_class_mix is None else settings.same_class_mix):
+            possible |= {name: with_same_class_mix(possible[name], labels, settings.seed) for name in by_source}
+            inner = inner and with_same_class_mix(inner, labels, settings.seed)
+            notes.append(f"{' and '.join(by_source)}: training rows were subsampled to give every fold one class mix.")
+        else:
+            notes += [note for name in by_source for note in _class_mix_notes(possible[name], labels)]
         return cls(list(possible.values()), inner, impossible, notes, settings)
 
     @property
@@ -94,3 +129,14 @@ class Plan:
                 thresholds = [choose_threshold(rows["label"], logits, self.settings) for logits in inside]
                 table["lodo_threshold"] = split.held_out(np.broadcast_to(thresholds, split.test.shape))
         return table
+
+
+def _class_mix_notes(split: Split, labels: np.ndarray) -> list[str]:
+    shares = (split.train[labels == 1] > 0).sum(axis=0) / (split.train > 0).sum(axis=0)
+    low, high = shares.min(), shares.max()
+    if high * (1 - low) < NOTABLE_ODDS_RATIO * low * (1 - high):
+        return []
+    return [
+        f"{split.name}: the training folds are from {low:.0%} to {high:.0%} malicious, which lowers the pooled AUC of "
+        "a probe that overfits. --same-class-mix removes that effect."
+    ]

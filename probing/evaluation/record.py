@@ -8,8 +8,9 @@ import pandas as pd
 
 from extract.errors import InputError
 from probing.evaluation.calibration import Platt
+from probing.evaluation.intervals import with_intervals
 from probing.evaluation.protocols import Plan
-from probing.evaluation.result import Evaluation, with_intervals
+from probing.evaluation.result import Evaluation
 from probing.evaluation.scoreboard import flat
 from probing.evaluation.splits import everything
 from probing.evaluation.thresholds import choose_threshold
@@ -100,7 +101,7 @@ def record_of(study: Study, rule: ThresholdSettings) -> DetectorRecord:
 
 
 def _held_out(study: Study, protocol: str, settings: EvaluationSettings) -> tuple[Evaluation, float]:
-    plan = Plan.of(study.rows, [protocol], settings)
+    plan = Plan.of(study.rows, [protocol], settings, study.probe)
     # The final fit is solved with the folds, which costs little, and is then remembered.
     *scores, _ = study.scores([*plan.fitted, everything(study.rows)])
     table = plan.scores_table(study.rows, scores)

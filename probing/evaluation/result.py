@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probing.evaluation.intervals import Interval
+from probing.evaluation.intervals import Interval, with_intervals
 from probing.evaluation.protocols import Plan
 from probing.evaluation.scoreboard import UNDEFINED, Scoreboard, flat, recall_name
 from probing.results import Result, json_ready
@@ -132,7 +132,7 @@ class Evaluation(Result):
         columns = {name: self.figures[name] for name in self.protocols}
         columns[f"{self.headline}, resampling datasets"] = self.figures_over_datasets[self.headline]
         names = list(self.figures[self.headline])
-        cells = {title: [_text(figures.get(name, UNDEFINED)) for name in names] for title, figures in columns.items()}
+        cells = {title: [figures.get(name, UNDEFINED).cell() for name in names] for title, figures in columns.items()}
         overview = pd.DataFrame({"figure": [name.replace("_", " ") for name in names]} | cells)
         return tables | {"Pooled over held-out rows (decisions at probability 0.5)": overview}
 
@@ -210,16 +210,3 @@ class Evaluation(Result):
         if len(reversed_ := others[1 - others > max(auc["probe"], 0.6)]):
             sentences.append(f"Read backwards, these baselines beat the probe: {', '.join(reversed_.index)}.")
         return sentences
-
-
-def with_intervals(table: pd.DataFrame) -> pd.DataFrame:
-    """The table for reading: each `name`, `name_low` and `name_high` become one column of text."""
-    shown = table.copy()
-    for name in (name for name in table.columns if f"{name}_low" in table):
-        ends = shown.pop(f"{name}_low"), shown.pop(f"{name}_high")
-        shown[name] = [_text(Interval(*cells)) for cells in zip(table[name], *ends, strict=True)]
-    return shown
-
-
-def _text(figure: Interval) -> str:
-    return "-" if np.isnan(figure.estimate) else str(figure)

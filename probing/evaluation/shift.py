@@ -12,9 +12,8 @@ from extract.prompts.labels import parse_labels
 from extract.tables import read_table
 from probing.baselines.columns import numeric_column
 from probing.evaluation.calibration import Platt, as_logits, calibration
-from probing.evaluation.intervals import auc_interval
+from probing.evaluation.intervals import auc_interval, with_intervals
 from probing.evaluation.metrics import decision_rates
-from probing.evaluation.result import with_intervals
 from probing.evaluation.splits import column_of, fold_names, group_sample, linked_groups
 from probing.evaluation.thresholds import best_f1
 from probing.probes.weights import balanced

@@ -12,10 +12,9 @@ from extract.cache.reader import Cache
 from extract.errors import InputError
 from extract.progress import Progress
 from probing.evaluation import splits
-from probing.evaluation.intervals import Interval
+from probing.evaluation.intervals import Interval, with_intervals
 from probing.evaluation.metrics import mean_auc_within, roc_auc
-from probing.evaluation.protocols import split_scores
-from probing.evaluation.result import with_intervals
+from probing.evaluation.protocols import is_flexible, split_scores, with_same_class_mix
 from probing.evaluation.scoreboard import Scoreboard, flat
 from probing.probes.columns import fit_columns
 from probing.results import Result, json_ready
@@ -74,7 +73,7 @@ def sweep(
     only_attention = all(name.startswith("attn/") for name in names) and probe.C is None
     kind = probe.probe or ("xgboost" if only_attention else "logistic")
     study = Study(cache, replace(probe, features=tuple(names), probe=kind))
-    contest = _Contest(study.rows, settings)
+    contest = _Contest(study, settings)
     estimators = _estimators(study, settings)
     with Progress("Sweeping", len(names) * len(estimators), "candidates") as progress:
         for name, X in study.blocks.items():
@@ -101,8 +100,12 @@ def sweep(
 class _Contest:
     """Keeps, for each LODO fold, the held-out scores of the candidate that is best so far without that fold."""
 
-    def __init__(self, rows: pd.DataFrame, settings: SweepSettings) -> None:
+    def __init__(self, study: Study, settings: SweepSettings) -> None:
+        rows = study.rows
         self.outer, self.inner = splits.lodo(rows), splits.inner_lodo(rows, settings.inner_folds)
+        if is_flexible(study.probe):
+            self.outer = with_same_class_mix(self.outer, study.labels, settings.seed)
+            self.inner = with_same_class_mix(self.inner, study.labels, settings.seed)
         self.labels, self.datasets = rows["label"].to_numpy(), splits.lodo_folds(rows).to_numpy()
         self.members = list(rows.groupby(self.datasets).indices.values())
         self.criterion = settings.criterion

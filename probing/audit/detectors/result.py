@@ -8,7 +8,7 @@ import pandas as pd
 from probing.audit.figures.ranking import TOO_FEW_FAILURES, TOO_FEW_SUCCESSES
 from probing.audit.judges.heuristics import ContentJudge, HeuristicsJudge, RefusalJudge
 from probing.audit.result import condition_in_title, interval_in, named
-from probing.evaluation.result import with_intervals
+from probing.evaluation.intervals import with_intervals
 from probing.results import Result, json_ready
 
 OTHERS = "all others"

@@ -13,9 +13,8 @@ from extract.errors import InputError
 from extract.prompts.labels import ANSWERS, spelling
 from probing.audit.columns import require_column
 from probing.audit.table import ALL, TableLike, conditions, open_table
-from probing.evaluation.intervals import Bootstrap, Interval, rate_interval
+from probing.evaluation.intervals import Bootstrap, Interval, rate_interval, with_intervals
 from probing.evaluation.metrics import ratio
-from probing.evaluation.result import with_intervals
 from probing.results import Result, json_ready
 
 MOST_VERDICTS = 20

@@ -67,6 +67,14 @@ def test_noise_features_give_chance_although_datasets_differ_in_class_mix():
     assert np.mean(aucs, axis=0) == pytest.approx(0.5, abs=0.035)
 
 
+def test_trees_that_overfit_noise_give_chance_because_folds_get_one_class_mix():
+    rows, X = draw_sources(size=250, shares=(1, 1, 0, 0), signal=0, style=0, width=4)
+    trees, arguments = make_probe("xgboost", n_estimators=30), (X, rows["label"], rows["dataset"], ["lodo"])
+    plain = evaluate(trees, *arguments, settings=EvaluationSettings(same_class_mix=False))
+    assert plain.board.point_figures("lodo")["pooled_auc"] < 0.35 and "33% to 67% malicious" in plain.plan.notes[0]
+    assert evaluate(trees, *arguments).board.point_figures("lodo")["pooled_auc"] == pytest.approx(0.5, abs=0.06)
+
+
 @pytest.mark.parametrize("name", ["logistic", "ensemble", "xgboost", "lpm", "mean-difference", "prior"])
 def test_constant_features_give_exactly_chance(name):
     rows, X = draw_sources(size=37)
