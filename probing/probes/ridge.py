@@ -34,7 +34,7 @@ class Cells:
         self._totals = self._sums(self.weights)
 
     def spread(self, scores: np.ndarray, dataset_penalty: float) -> np.ndarray:
-        """Half the gradient of the scores' variance inside cells, plus the penalised variance between a class's cells."""
+        """Half the gradient of the scores' variance inside cells plus the penalised variance between them."""
         sums = self._sums(self.weights * scores)
         cell_means, class_means = _over(sums, self._totals), 2 * sums.sum(axis=1, keepdims=True)
         shifts = dataset_penalty * (cell_means - class_means) - cell_means
