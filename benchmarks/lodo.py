@@ -118,12 +118,12 @@ def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
     return statistics.median(seconds), result
 
 
-def peer_fit(problem: Problem, X: Any, fit: int) -> tuple[np.ndarray, float, int]:
-    """Raw coefficients, intercept and steps of scikit-learn at its default tolerance. Sparse X has unit rows."""
+def peer_fit(problem: Problem, X: Any, fit: int, tol: float = 1e-4) -> tuple[np.ndarray, float, int]:
+    """Raw coefficients, intercept and steps of scikit-learn. Sparse X has unit rows."""
     rows, y = np.flatnonzero(problem.weights[:, fit]), problem.y
     if torch.is_tensor(X):
         rows, y = torch.tensor(rows, device=X.device), torch.tensor(y, device=X.device)
-    model = LogisticRegression(C=problem.C, class_weight="balanced", max_iter=10_000)
+    model = LogisticRegression(C=problem.C, class_weight="balanced", max_iter=10_000, tol=tol)
     if sparse.issparse(X):
         model.fit(X[rows], y[rows])
         return model.coef_[0], float(model.intercept_[0]), int(model.n_iter_[0])
@@ -180,7 +180,7 @@ def compare(problem: Problem, options: argparse.Namespace) -> None:
     threads = best_thread_count(problem, peer_X, options.threads)
     fits = np.unique(np.linspace(0, count - 1, options.peer_fits or count).astype(int)).tolist()
     with threadpool_limits(threads):
-        peer_seconds, peer_lines = timed(lambda: [peer_fit(problem, peer_X, fit) for fit in fits])
+        peer_seconds, peer_lines = timed(lambda: [peer_fit(problem, peer_X, fit, options.peer_tol) for fit in fits])
     peer_seconds *= count / len(fits)
     scales = np.stack([probes[fit].scale_ for fit in fits])
     our_lines = [(probes[fit].coef_[0], probes[fit].intercept_[0]) for fit in fits]
@@ -208,6 +208,7 @@ def main() -> None:
     parser.add_argument("--features", default="resid/29/turn_end")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peer-fits", type=int, help="time scikit-learn on this many fits and scale up; default: all")
+    parser.add_argument("--peer-tol", type=float, default=1e-4, help="the default can stop far from the optimum")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, os.cpu_count()], help="tried for scikit-learn")
     parser.add_argument("--profile", action="store_true", help="also show where the solver's time goes")
     options = parser.parse_args()

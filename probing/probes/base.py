@@ -44,7 +44,7 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
             raise InputError(f"Only binary classification is supported, and the labels hold {found}.")
         weights = np.ones(len(codes), np.float32) if sample_weight is None else np.asarray(_on_host(sample_weight))
         (fitted,) = self.fit_columns(X, *checked_columns(codes, weights[..., None], X.shape[0]), datasets)
-        vars(self).update(fitted.learned_state(), classes_=classes)
+        self.__dict__.update(fitted.learned_state(), classes_=classes)
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -70,7 +70,7 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
         fitted = copy.copy(self)
         for name in self.learned_state():
             delattr(fitted, name)
-        vars(fitted).update(state, classes_=np.array([0, 1]), n_features_in_=int(width))
+        fitted.__dict__.update(state, classes_=np.array([0, 1]), n_features_in_=int(width))
         return fitted
 
     def write_state(self, folder: Path) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
 
     def read_state(self, folder: Path, state: dict[str, Any]) -> None:
         """The reverse of `write_state`."""
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def _scorable(self, X: Any) -> Features:
         check_is_fitted(self)

@@ -48,7 +48,7 @@ def as_tensor(array: Any) -> torch.Tensor:
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Multiply float32 matrices in float32 whatever the caller has set, and restore their settings afterwards."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     lowered = {backend: backend.fp32_precision for backend in backends if backend.fp32_precision in ("tf32", "bf16")}
     try:
         for backend in lowered:

@@ -25,7 +25,7 @@ class DenseDesign:
     The scaling is applied to the coefficients. X may lie in host memory, and is then sent to the device in blocks.
     """
 
-    history = 8
+    history = 5
 
     def __init__(self, X: Tensor, weights: Tensor, dtype: torch.dtype, standardise: bool) -> None:
         self.X, self.width, self.dtype, self.device = X, X.shape[1], dtype, weights.device
@@ -51,6 +51,8 @@ class DenseDesign:
 
     def logits(self, coefficients: Tensor, fits: Tensor) -> Tensor:
         raw = coefficients * self.inverse_scale[fits]
+        if raw.is_cuda:  # Each kind of device has a faster kernel for one of the two layouts.
+            return torch.cat([block @ raw.T.contiguous() for _, block in self._blocks()]).T.contiguous()
         return torch.cat([raw @ block.T for _, block in self._blocks()], dim=1)
 
     def sums(self, row_weights: Tensor, fits: Tensor) -> Tensor:

@@ -58,7 +58,8 @@ def _sample(curvature: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def _add_gram(total: Tensor, block: Tensor, rounding: bool = False) -> None:
     """Add block' block to at least the lower triangle of total."""
-    if rounding and block.is_cuda and block.dtype == torch.float32:
+    has_bfloat16 = block.is_cuda and torch.cuda.get_device_capability(block.device) >= (8, 0)
+    if rounding and has_bfloat16 and block.dtype == torch.float32:
         # Rounding the rows, and not the products, leaves the sum positive semi-definite.
         rounded = block.bfloat16()
         total += torch.mm(rounded.T, rounded, out_dtype=torch.float32)
@@ -80,6 +81,12 @@ def _solver(matrix: Tensor, damping: float, cancels: bool = False) -> tuple[Call
         if not failed or damping > torch.finfo(matrix.dtype).max:
             break
         damping *= 10
+
+    if matrix.is_cuda:
+        # A GPU solves a triangle for a few vectors no faster than it inverts it, and then multiplies at once.
+        identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
+        root = torch.linalg.solve_triangular(factor, identity, upper=False)
+        return lambda vectors: vectors @ root.T @ root, damping
 
     def solve(vectors: Tensor) -> Tensor:
         halfway = torch.linalg.solve_triangular(factor, vectors.T, upper=False)

@@ -16,7 +16,9 @@ from torch.linalg import vecdot, vector_norm
 LINE_SEARCH_TRIALS = 12
 FLAT_ENOUGH = 0.3
 STALE_CURVATURE = 0.4
+# Steps between checks for a stale preconditioner. On a GPU a new one costs only a step or two.
 FIRST_PATIENCE = 2
+MOST_PATIENCE = {"cpu": 64, "cuda": 4}
 # A fit stops when its last steps moved it by less than this share of the tolerance...
 MARGIN = 0.3
 # ...unless the gradient, which bounds the error but loosely, allows an error of more tolerances than this.
@@ -95,6 +97,9 @@ def minimise(
 class _Search:
     """The state of the fits that are still running."""
 
+    pairs: list[tuple[Tensor, ...]]
+    """Recent moves and the changes in gradient that they caused, scaled so that their dot product is one."""
+
     def __init__(self, design: Design, signs: Tensor, weights: Tensor, start: Tensor, target: Target) -> None:
         self.design, self.target = design, target
         self.signs, self.weights = signs, weights
@@ -130,7 +135,8 @@ class _Search:
 
         difference = self.gradient - previous
         agreement = vecdot(move, difference)[:, None]
-        pair = (move, difference, torch.where(agreement > 0, 1 / agreement, 0))
+        scale = torch.where(agreement > 0, agreement.rsqrt(), 0)
+        pair = (move.mul_(scale), difference.mul_(scale))
         self.pairs = [*self.pairs, pair][-self.design.history :]
 
     def result(self, chosen: Tensor) -> Tensor:
@@ -178,7 +184,7 @@ class _Search:
         self.inverse = self.design.inverse_hessian(curvature, self.centres, self.fits, self.target.C)
         self.known_curvature, self.refreshed_at = curvature.mean(dim=0), self.steps
         self.gain = torch.ones_like(self.total_curvature)
-        self.pairs: list[tuple[Tensor, ...]] = []
+        self.pairs = []
 
     def _refresh_if_stale(self) -> None:
         if self.steps - self.refreshed_at < self.patience:
@@ -188,7 +194,7 @@ class _Search:
         if (shared - self.known_curvature).abs().sum() > STALE_CURVATURE * shared.sum():
             del self.inverse  # Never hold two.
             self._precondition(curvature)
-            self.patience += self.patience // 2
+            self.patience = min(self.patience * 3 // 2, MOST_PATIENCE[curvature.device.type])
         else:
             self.refreshed_at = self.steps
 
@@ -199,14 +205,14 @@ class _Search:
     def _direction(self) -> Tensor:
         """The two-loop recursion."""
         rest, shares = -self.gradient, []
-        for move, difference, reciprocal in reversed(self.pairs):
-            shares.append(reciprocal * vecdot(move, rest)[:, None])
+        for move, difference in reversed(self.pairs):
+            shares.append(vecdot(move, rest)[:, None])
             rest.addcmul_(difference, shares[-1], value=-1)
         coefficients = self.inverse(self._centred(rest), self.fits)
         intercept = rest[:, -1:] / self.total_curvature - vecdot(self.centres, coefficients)[:, None]
         direction = torch.cat([coefficients, intercept], dim=1).mul_(self.gain)
-        for move, difference, reciprocal in self.pairs:
-            direction.addcmul_(move, shares.pop() - reciprocal * vecdot(difference, direction)[:, None])
+        for move, difference in self.pairs:
+            direction.addcmul_(move, shares.pop() - vecdot(difference, direction)[:, None])
         return direction
 
     def _line_search(self, direction: Tensor, change: Tensor) -> Tensor:

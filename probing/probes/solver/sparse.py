@@ -54,7 +54,8 @@ class _Compressed:
         if not self.values.is_cuda:
             parts = (self.values.numpy(), self.indices.numpy(), self.starts.numpy())
             flipped = sparse.csc_array(parts, shape=(self.width, height)).tocsr()
-            return _Compressed(*map(torch.from_numpy, (flipped.indptr, flipped.indices, flipped.data)), height)
+            starts, indices, values = map(torch.from_numpy, (flipped.indptr, flipped.indices, flipped.data))
+            return _Compressed(starts, indices, values, height)
         columns, order = self.indices.sort(stable=True)
         boundaries = torch.arange(self.width + 1, dtype=torch.int32, device=columns.device)
         rows = torch.repeat_interleave(self.starts.diff()).int()
