@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -125,7 +125,9 @@ class Detector:
 
         A prompt that could not be scored is flagged.
         """
-        remaining = enumerate([prompts] if isinstance(prompts, str | dict | Prompt) else prompts)
+        if isinstance(prompts, pd.DataFrame):
+            return self.score_data(prompts)
+        remaining = enumerate([prompts] if _is_one_prompt(prompts) else prompts)
         parts = []
         while chunk := [_checked(*numbered) for numbered in islice(remaining, SCORED_TOGETHER)]:
             extracted = self.extractor(chunk)
@@ -188,7 +190,14 @@ def claim_detector_folder(folder: Path, overwrite: bool) -> None:
         raise InputError(f"{folder} already holds a detector. Choose another folder, or replace it with --overwrite.")
 
 
-def _checked(position: int, prompt: PromptLike) -> Prompt:
+def _is_one_prompt(value: object) -> bool:
+    """Whether it is a text or a chat, whose characters or turns must not be scored one by one."""
+    if isinstance(value, list) and value:
+        return all(isinstance(item, dict) and "role" in item for item in value)
+    return isinstance(value, str | dict | Prompt)
+
+
+def _checked(position: int, prompt: Any) -> Prompt:
     try:
         return Prompt.of(prompt)
     except InputError as error:

@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator
 
 from extract.cache.reader import Cache
 from extract.errors import InputError, suggestion
-from extract.prompts.labels import parse_labels
+from extract.prompts.labels import parse_labels, spelling
 from probing import defaults
 from probing.blocks import FeatureBlocks, Matrix
 from probing.evaluation.protocols import split_scores
@@ -139,13 +139,11 @@ class Study:
 def labels_of(rows: pd.DataFrame, settings: ProbeSettings, where: str) -> pd.Series:
     """The column to predict as 0, 1 or NA."""
     values = column_of(rows, settings.label)
-    if not settings.positive:
-        return parse_labels(values, f"{where}, column {settings.label!r}")
-    known = sorted(values.dropna().astype(str).unique())
+    known = [str(value) for value in values.dropna().unique()] if settings.positive else []
     for value in settings.positive:
-        if value not in known:
+        if spelling(value) not in map(spelling, known):
             raise InputError(f"No row has {settings.label} = {value!r}. {suggestion(value, known)}")
-    return values.astype(str).isin(settings.positive).astype("Int8").mask(values.isna())
+    return parse_labels(values, f"{where}, column {settings.label!r}", settings.positive)
 
 
 def taught_rows(cache: Cache, features: Sequence[str]) -> np.ndarray:
@@ -166,7 +164,7 @@ def left_out_notes(left_out: dict[str, int]) -> list[str]:
 
 
 def _sae_note(name: str, sae: dict[str, Any]) -> str:
-    l0, variance = (f"{sae[key]:.3g}" if sae[key] is not None else "unknown" for key in ("l0", "explained_variance"))
+    l0, variance = (f"{sae[key]:.4g}" if sae[key] is not None else "unknown" for key in ("l0", "explained_variance"))
     note = f"{name}: L0 {l0}, explained variance {variance}."
     if sae["trained_on"]:
         note += f" The SAE saw {', '.join(sae['trained_on'])} (without labels), so those are not new to it."

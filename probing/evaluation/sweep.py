@@ -41,7 +41,8 @@ class Sweep(Result):
 
     def summary(self) -> list[str]:
         best = self.candidates.iloc[0]
-        flags = f"--features {best['features']}" + ("" if pd.isna(best["C"]) else f" --C {best['C']:g}")
+        flags = f"--features {best['features']} --probe {self.study['probe']}"
+        flags += "" if pd.isna(best["C"]) else f" --C {best['C']:g}"
         return [
             f"Nested LODO over {len(self.candidates)} candidates: pooled AUC {self.nested['pooled_auc']}. "
             "Each dataset was scored by the candidate that did best without it, so this is the figure to report.",
@@ -84,7 +85,6 @@ def sweep(
     scores = study.rows.drop(columns="prompt").assign(nested=contest.nested_scores())
     board = Scoreboard(scores, settings)
     figures = pd.DataFrame(contest.candidates).sort_values(settings.criterion, ascending=False, kind="stable")
-    described = {name: value for name, value in study.describe().items() if name != "probe"}
     return Sweep(
         scores=scores,
         nested=board.ranking("nested"),
@@ -92,7 +92,7 @@ def sweep(
         choices=contest.choices(),
         candidates=figures.reset_index(drop=True),
         criterion=settings.criterion,
-        study=described,
+        study=study.describe() | {"probe": kind},
         notes=study.notes() + contest.notes(),
     )
 

@@ -39,7 +39,11 @@ def test_new_prompts_score_as_their_cached_features_do(trained):
     texts = [Prompt.from_json(prompt).text for prompt in study.rows["prompt"]]
     scores = detector.score([*texts, [{"role": "user", "content": texts[0]}]])
     assert scores["score"].to_numpy() == pytest.approx([*expected, expected[0]], abs=2e-3)
-    assert len(detector.score(texts[0])) == 1 and detector.score([]).empty
+    chat, table = (
+        [{"role": "system", "content": "Hi"}, {"role": "user", "content": "Hi"}],
+        pd.DataFrame({"text": texts}),
+    )
+    assert [len(detector.score(given)) for given in (texts[0], chat, table, [])] == [1, 1, 36, 0]
 
 
 def test_a_prompt_that_cannot_be_scored_is_flagged_and_counted(lodo, trained, tmp_path):
