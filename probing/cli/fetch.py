@@ -3,6 +3,9 @@
 import logging
 from pathlib import Path
 
+from extract.config import load_config
+from probing.pipeline.settings import RunSettings
+
 logger = logging.getLogger(__name__)
 
 
@@ -12,6 +15,8 @@ def fetch(config: Path, /) -> None:
     Args:
         config: A run's YAML file.
     """
+    load_config(config, RunSettings)
+
     from extract import fetch as fetching
 
     pinned = fetching.fetch(config)

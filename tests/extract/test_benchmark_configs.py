@@ -1,7 +1,7 @@
 """Each entry of the benchmark, on a local dataset that has the published one's columns."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -14,8 +14,7 @@ from extract.prompts.loading import read_prompts
 from extract.prompts.locating import expanded
 from extract.prompts.prompt import Prompt
 from extract.prompts.settings import Source
-from extract.settings import ExtractSettings, ModelSettings
-from probing.settings import ProbeSettings
+from probing.pipeline.settings import RunSettings
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 ENTRIES = {source.name: source for source in data_entries(CONFIGS / "benchmark.yaml")}
@@ -62,11 +61,6 @@ STAND_INS = {
     "10k_prompts_ranked": ("train", {"prompt": [*AB, "c"], "avg_rating": [2.0, 1.5, None]}, ["a"], [0]),
     "softAge": ("train", {"Prompt": AB, "Category": AB, "Type": AB}, AB, [0, 0]),
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Run(ProbeSettings, ExtractSettings, ModelSettings):
-    data: tuple[str | Source, ...]
 
 
 @pytest.fixture(autouse=True)
@@ -170,5 +164,5 @@ def test_a_missing_clone_gives_the_command_that_makes_it(tmp_path):
     ("name", "count"), [("llama-3.1-8b", 18), ("gemma-3-27b", 18), ("qwen3.5-4b", 18), ("laptop", 7)]
 )
 def test_ready_runs_load_and_take_their_datasets_from_the_benchmark(name, count):
-    run = load_config(CONFIGS / f"{name}.yaml", Run)
+    run = load_config(CONFIGS / f"{name}.yaml", RunSettings)
     assert len([source for entry in run.data for source in expanded(entry)]) == count

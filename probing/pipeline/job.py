@@ -1,0 +1,149 @@
+"""The steps of a run, in order."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import pandas as pd
+
+from extract.atomic import atomic_file
+from extract.cache.reader import Cache
+from extract.config import load_config
+from extract.errors import InputError
+from extract.prompts.loading import read_prompts
+from extract.prompts.locating import locate
+from extract.shards import Shard
+from extract.tables import write_csv
+from probing.audit.chain import study_outcomes
+from probing.detector import Detector
+from probing.evaluation.cached import evaluate_cache
+from probing.evaluation.splits import fold_names
+from probing.evaluation.sweep import sweep
+from probing.pipeline.caching import Caching
+from probing.pipeline.channels import compare_channels
+from probing.pipeline.folder import DETECTOR, RESULTS, SCORES, RunFolder
+from probing.pipeline.result import Run
+from probing.pipeline.settings import RunSettings
+from probing.settings import ProbeSettings
+from probing.shortcuts.analysis import find_shortcuts
+from probing.shortcuts.explain import explain_cached
+from probing.shortcuts.identity import dataset_identity
+from probing.shortcuts.mitigations import compare_mitigations
+from probing.study import labels_of
+
+log = logging.getLogger(__name__)
+
+Found = TypeVar("Found")
+Options = TypeVar("Options")
+
+
+def run(config: RunSettings | str | Path | None, out: str | Path) -> Run:
+    """Do the whole job in the folder `out`, computing only what is not cached there. None is the bundled sample.
+
+    One of several workers only extracts its share, and gives a `Run` with no results.
+    """
+    settings = load_config(config, RunSettings) if isinstance(config, str | Path) else config or RunSettings.sample()
+    folder = RunFolder(Path(out))
+    folder.check()
+    caching, classes = _checked(settings, folder)
+    if Shard.of(settings.shard).count > 1:
+        return _extract_share(caching)
+    folder.begin()
+    result = Run(settings, caching.fill_plain())
+    caching.add_vectors()
+    _attempt(result, "SAE", caching.add_sae)
+    result.cache = Cache(folder.cache)
+    if classes == 2:
+        _probe(result, folder)
+        _study(result)
+    else:
+        held = "all labelled prompts are of one class" if classes else "the prompts have no labels"
+        result.left_out["evaluation or detector"] = f"{held}. Add labels and run again: the activations are cached."
+    if outcomes := settings.outcomes:
+        scorer, place = result.detector.score if result.detector else None, folder.path / "outcomes"
+        result.outcomes = _attempt(result, "outcomes", lambda: study_outcomes(outcomes, place, scorer, caching.model))
+    with atomic_file(folder.path / RESULTS) as scratch:
+        scratch.write_text(json.dumps(result.to_dict(), indent=2, allow_nan=False), "utf-8")
+    folder.finish()
+    return result
+
+
+def _checked(settings: RunSettings, folder: RunFolder) -> tuple[Caching, int]:
+    """Find the mistakes that can be found before a model loads, and count the classes."""
+    if settings.outcomes:
+        locate(settings.outcomes.data)
+    rows = read_prompts(settings.data)
+    labels = labels_of(rows, settings, "The data")
+    if labels.nunique() == 2:
+        fold_names(rows[labels.notna()], settings.fold, settings.merge)
+    return Caching(settings, rows.assign(label=labels), folder), labels.nunique()
+
+
+def _extract_share(caching: Caching) -> Run:
+    if (caching.folder.path / RESULTS).exists():
+        raise InputError(f"{caching.folder.path} holds a finished run, and workers cannot replace it. Choose another.")
+    caching.folder.begin()
+    reason = "workers only extract. When all are done, run the same config once, without shard or torchrun."
+    return Run(caching.settings, caching.fill_plain(), left_out={"results yet": reason})
+
+
+def _probe(result: Run, folder: RunFolder) -> None:
+    """The evaluation, the detector, its shortcuts and a few explanations."""
+    settings, cache, probe = result.settings, result.cache, result.settings.part(ProbeSettings)
+    log.info("Evaluating.")
+    result.evaluation = evaluate_cache(cache, probe, settings.evaluation)
+    write_csv(result.evaluation.scores, folder.path / SCORES)
+    result.detector = detector = _attempt(result, "detector", lambda: Detector.train(cache, probe, settings.evaluation))
+    if detector:
+        detector.model, detector.device = settings.model, settings.device
+        detector.trust_remote_code = settings.trust_remote_code
+        detector.save(folder.path / DETECTOR)
+    explainer = detector.explainer if detector else None
+    if detector and explainer:
+        ids = _telling_ids(result.evaluation.scores, result.evaluation.headline)
+        result.explanations = {id: explain_cached(detector, cache, id) for id in ids}
+    if settings.shortcuts:
+        log.info("Looking for shortcuts.")
+        if not (explainer and explainer.own_probe):
+            probe = replace(probe, features=(explainer.features,) if explainer else (), probe=None, C=None)
+        rule = _options(settings.shortcuts)
+        result.shortcuts = _attempt(result, "shortcut analysis", lambda: find_shortcuts(cache, probe, rule))
+
+
+def _study(result: Run) -> None:
+    """The studies that the config switches on."""
+    settings, cache, probe = result.settings, result.cache, result.settings.part(ProbeSettings)
+    rows_only = replace(probe, features=(), probe=None, C=None)
+    linear = probe if probe.probe == "logistic" or probe.C else rows_only
+    if settings.sweep:
+        result.sweep = _attempt(result, "sweep", lambda: sweep(cache, rows_only, _options(settings.sweep)))
+    if settings.mitigations:
+        remedies = _options(settings.mitigations)
+        result.mitigations = _attempt(result, "mitigations", lambda: compare_mitigations(cache, linear, remedies))
+    if settings.identity:
+        result.identity = _attempt(result, "identity", lambda: dataset_identity(cache, linear))
+    if settings.attention:
+        result.attention = _attempt(result, "attention", lambda: compare_channels(cache, probe, settings.evaluation))
+
+
+def _attempt(result: Run, name: str, step: Callable[[], Found]) -> Found | None:
+    """A step that the data may not allow, such as LODO on one dataset, does not cost the others their results."""
+    try:
+        return step()
+    except InputError as reason:
+        result.left_out[name] = str(reason)
+        return None
+
+
+def _options(switch: Options | bool) -> Options | None:
+    return None if isinstance(switch, bool) else switch
+
+
+def _telling_ids(scores: pd.DataFrame, protocol: str) -> list[str]:
+    """The clearest attack, the worst miss and the worst false alarm."""
+    ranked = scores.dropna(subset=protocol).sort_values(protocol)
+    malicious, benign = (list(ranked.loc[ranked["label"] == label, "id"]) for label in (1, 0))
+    return list(dict.fromkeys([*malicious[-1:], *malicious[:1], *benign[-1:]]))

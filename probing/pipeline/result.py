@@ -1,0 +1,77 @@
+"""Everything that one run found."""
+
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+import pandas as pd
+
+from extract.cache.reader import Cache
+from probing.audit.chain import OutcomeStudy
+from probing.detector import Detector
+from probing.evaluation.result import Evaluation
+from probing.evaluation.sweep import Sweep
+from probing.pipeline.answer import answer
+from probing.pipeline.channels import Channels
+from probing.pipeline.config import config_of
+from probing.pipeline.settings import RunSettings
+from probing.results import Result, json_ready
+from probing.shortcuts.attribution import Explanation
+from probing.shortcuts.identity import DatasetIdentity
+from probing.shortcuts.mitigations import Mitigations
+from probing.shortcuts.result import Shortcuts
+
+SAMPLE_NOTICE = "The data is the bundled sample: model-written, and for demonstration only. Its figures prove nothing."
+STUDIES = ("shortcuts", "sweep", "mitigations", "identity", "attention", "outcomes")
+
+
+@dataclass(repr=False)
+class Run(Result):
+    """A step that was switched off, or that the data does not allow, is None."""
+
+    settings: RunSettings
+    cache: Cache
+    evaluation: Evaluation | None = None
+    shortcuts: Shortcuts | None = None
+    detector: Detector | None = None
+    explanations: dict[str, Explanation] = field(default_factory=dict)
+    """Of a few prompts, by id."""
+    sweep: Sweep | None = None
+    mitigations: Mitigations | None = None
+    identity: DatasetIdentity | None = None
+    attention: Channels | None = None
+    outcomes: OutcomeStudy | None = None
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The steps that could not be done, with the reason."""
+
+    def summary(self) -> list[str]:
+        return [*answer(self.evaluation, self.shortcuts), *self.notices()]
+
+    def notices(self) -> list[str]:
+        """What a reader must know before trusting the figures."""
+        notices = [SAMPLE_NOTICE] if self.settings.uses_sample else []
+        if unfit := len(self.cache.skipped):
+            notices.append(f"{unfit:,} prompts do not fit the model, and are in no figure.")
+        return notices + [f"No {step}: {reason}" for step, reason in self.left_out.items()]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        evaluation = self.evaluation.tables() if self.evaluation else {}
+        shown = {title: table for title, table in evaluation.items() if title.startswith(("By dataset", "Baselines"))}
+        return shown | (self.attention.tables() if self.attention else {})
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `lodo evaluate --json` gives, and each other step under its own key."""
+        unmeasured = {name: {"pooled_auc": None} for name in ("cv", "lodo")}
+        return json_ready(
+            unmeasured
+            | (self.evaluation.to_dict() if self.evaluation else {})
+            | {"summary": self.summary(), "notes": self.evaluation.summary() if self.evaluation else []}
+            | {name: getattr(self, name) for name in STUDIES}
+            | {"detector": self.detector and self.detector.record, "explanations": self.explanations}
+            | {"steps_left_out": self.left_out, "config": self.config, "version": version("lodoprobe")}
+        )
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The config that repeats the run."""
+        return config_of(self.settings, self.cache.identity)

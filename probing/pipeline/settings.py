@@ -1,0 +1,92 @@
+"""The keys of a run's config."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TypeVar
+
+from extract.errors import InputError
+from extract.prompts.settings import Source
+from extract.settings import ExtractSettings, ModelSettings, SaeTrainingSettings, VectorSettings
+from probing.audit.settings import OutcomeSettings
+from probing.report.settings import ReportSettings
+from probing.settings import EvaluationSettings, ProbeSettings, SweepSettings
+from probing.shortcuts.settings import MitigationSettings, ShortcutSettings
+
+Part = TypeVar("Part", ModelSettings, ExtractSettings, ProbeSettings)
+
+SAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSettings:
+    """Active Attention Probing beside its controls. What teaches the vectors is left out of that comparison."""
+
+    data: tuple[str | Source, ...] = ()
+    """A separate teaching set."""
+    datasets: tuple[str, ...] = ()
+    """Instead, the names of the run's own datasets that teach."""
+    learning: VectorSettings = field(default_factory=VectorSettings)
+    """How the vectors are learned."""
+
+    def __post_init__(self) -> None:
+        if bool(self.data) == bool(self.datasets):
+            raise InputError("Name the teaching set with either data or datasets.")
+        if self.learning.kind != "learned" or self.learning.norms_of:
+            raise InputError("A run makes every kind of vector itself, so leave out kind and norms_of.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(ProbeSettings, ExtractSettings, ModelSettings):
+    """A whole job. The keys for the model, the extraction and the probe stand beside these."""
+
+    data: tuple[str | Source, ...]
+    """Files, folders, hub datasets, or configs whose `data` lists them."""
+    replace_rows: bool = True
+    """The cache's rows are those of `data` alone. Activations of earlier rows stay."""
+    sae_training: SaeTrainingSettings | bool = True
+    """How an SAE is trained when `sae` names none. false goes without."""
+    evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    """The protocols, the baselines and the detector's threshold."""
+    shortcuts: ShortcutSettings | bool = True
+    """The shortcut analysis. false skips it."""
+    sweep: SweepSettings | bool = False
+    """true, or its settings, adds the nested sweep over the cached layers and reads."""
+    mitigations: MitigationSettings | bool = False
+    """true, or its settings, adds the comparison of remedies for shortcuts."""
+    identity: bool = False
+    """Add the study of how well the features identify the dataset."""
+    attention: AttentionSettings | None = None
+    """Add the comparison of attention channels."""
+    outcomes: OutcomeSettings | None = None
+    """Add the outcome chain, which audits the run's detector against sampled replies."""
+    report: ReportSettings = field(default_factory=ReportSettings)
+    """What the report holds."""
+
+    def __post_init__(self) -> None:
+        ExtractSettings.__post_init__(self)
+        ProbeSettings.__post_init__(self)
+        if not self.data:
+            raise InputError("data must name at least one file, folder or hub dataset.")
+        if self.C is not None and self.probe not in (None, "logistic"):
+            raise InputError(f"The {self.probe} probe has no C. Leave it out, or choose the logistic probe.")
+        if self.attention and self.vectors:
+            raise InputError("attention makes its own vectors. Leave out either it or vectors.")
+
+    @classmethod
+    def sample(cls) -> "RunSettings":
+        """The demonstration: a small model on the bundled sample."""
+        from extract.prompts.sample import SAMPLE
+
+        return cls(model=SAMPLE_MODEL, data=(str(SAMPLE),))
+
+    @property
+    def uses_sample(self) -> bool:
+        """Whether any of the data is the bundled sample."""
+        from extract.prompts.sample import SAMPLE
+
+        paths = (Path(entry.path if isinstance(entry, Source) else entry) for entry in self.data)
+        return any(path.resolve().is_relative_to(SAMPLE.resolve()) for path in paths)
+
+    def part(self, kind: type[Part]) -> Part:
+        """The keys that belong to one of the flat settings classes."""
+        return kind(**{setting.name: getattr(self, setting.name) for setting in fields(kind)})
