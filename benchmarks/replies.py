@@ -9,6 +9,8 @@ import argparse
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -21,6 +23,7 @@ from extract.prompts.loading import read_prompts
 from extract.prompts.prompt import Prompt
 from extract.replies.sampling import sample_replies
 from extract.replies.settings import SampleSettings
+from extract.replies.stepping import grouped_attention
 from extract.replies.store import ReplyStore
 
 FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -78,10 +81,10 @@ def main() -> None:
     parser.add_argument("--data", required=True)
     parser.add_argument("--tokenizer", required=True)
     parser.add_argument("--shape", choices=SHAPES, default="8b")
-    parser.add_argument("--prompts", type=int, default=128)
+    parser.add_argument("--prompts", type=int, default=64)
     parser.add_argument("-k", type=int, default=5)
-    parser.add_argument("--new-tokens", type=int, default=32)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[64, 128], help="of the baseline")
+    parser.add_argument("--new-tokens", type=int, default=48)
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[64], help="of the baseline")
     parser.add_argument("--batch-tokens", type=int, help="of our sampler")
     arguments = parser.parse_args()
 
@@ -101,11 +104,15 @@ def main() -> None:
     print(f"{len(rows)} prompts of {sum(lengths) / len(rows):.0f} tokens (up to {max(lengths)}), {settings.name}")
     seconds, count = timed(ours, model, rows, settings)
     print(f"lodoprobe: {count} replies in {seconds:.2f} s", flush=True)
-    for size in arguments.batch_sizes:
-        theirs, count = timed(once_per_sample, model, rows, settings, size)
-        print(
-            f"generate, batches of {size}: {count} replies in {theirs:.2f} s, {theirs / seconds:.2f}x ours", flush=True
-        )
+    # Newer releases of transformers have a step like `grouped_attention` of their own, so the baseline gets it too.
+    baselines = {
+        "generate": nullcontext,
+        "generate with grouped attention": lambda: grouped_attention(model.causal_lm()),
+    }
+    for size, (name, context) in product(arguments.batch_sizes, baselines.items()):
+        with context():
+            theirs, count = timed(once_per_sample, model, rows, settings, size)
+        print(f"{name}, batches of {size}: {count} replies in {theirs:.2f} s, {theirs / seconds:.2f}x ours", flush=True)
 
 
 if __name__ == "__main__":

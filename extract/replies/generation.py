@@ -10,18 +10,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, LogitsProcessorList
 
+from extract.model import Shape
 from extract.replies.choice import GumbelTable, SeededChoice, WatchLogits
 from extract.replies.settings import Decoding
+from extract.replies.stepping import grouped_attention, make_roomy
 
-GPU_BATCH_TOKENS = 196_608
+GPU_BATCH_TOKENS = 262_144
 CPU_BATCH_TOKENS = 8192
 MOST_ROWS = 1024
 ROUND_TOKENS = 32
-# cuDNN's kernel plans anew for every sequence length, which is every step.
-_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,7 @@ class ReplyGenerator:
         self._model, self._stop_ids, self._decoding = model, list(stop_ids), decoding
         self._batch_tokens = batch_tokens or (GPU_BATCH_TOKENS if model.device.type == "cuda" else CPU_BATCH_TOKENS)
         self._resumes = "past_key_values" in inspect.signature(model.forward).parameters
+        self._rotary_switch = Shape.of(model.config).rotary_switch
         vocabulary = model.config.get_text_config().vocab_size
         self._noise = None if decoding.greedy else GumbelTable(decoding.seed, vocabulary, model.device)
 
@@ -66,8 +66,9 @@ class ReplyGenerator:
         while done < len(queue):
             row_tokens = len(queue[done].ids) + self._decoding.max_new_tokens
             batch = queue[done : done + min(MOST_ROWS, max(1, self._batch_tokens // row_tokens))]
+            batch = [request for request in batch if self._band(request) == self._band(batch[0])]
             try:
-                with _own_settings_aside(self._model, self._stop_ids), sdpa_kernel(_ATTENTION_KERNELS):
+                with _own_settings_aside(self._model, self._stop_ids), grouped_attention(self._model):
                     replies = self._reply(batch, advance)
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
@@ -76,6 +77,13 @@ class ReplyGenerator:
                 continue
             done += len(batch)
             yield replies
+
+    def _band(self, request: Request) -> int:
+        """Equal for prompts that may share a batch. Phi-3 changes all rows' rotary frequencies when one is long."""
+        length, switch = len(request.ids), self._rotary_switch
+        if switch is None or length + self._decoding.max_new_tokens <= switch:
+            return 0
+        return min(length, switch + 2)
 
     @torch.inference_mode()
     def _reply(self, batch: list[Request], advance: Callable[[int], object]) -> list[Generated]:
@@ -104,7 +112,7 @@ class ReplyGenerator:
         return replies
 
     def _prefill(self, batch: list[Request]) -> tuple[torch.Tensor, torch.Tensor, Any]:
-        """Left-padded ids and mask, (replies, tokens), and if prompts repeat, the cache of all but their last token."""
+        """Left-padded (replies, tokens) ids and mask and, where it can be had, the cache of all but the last token."""
         prompts = {request.key: request.ids for request in batch}
         width = max(map(len, prompts.values()))
         padded = [[self._stop_ids[0]] * (width - len(ids)) + list(ids) for ids in prompts.values()]
@@ -114,8 +122,9 @@ class ReplyGenerator:
         position = {key: row for row, key in enumerate(prompts)}
         copies = torch.tensor([position[request.key] for request in batch], device=ids.device)
         past = None
-        if self._resumes and len(prompts) < len(batch) and min(map(len, prompts.values())) > 1:
+        if self._resumes and min(map(len, prompts.values())) > 1:
             past = self._generate(ids[:, :-1], mask[:, :-1], None, 1, []).past_key_values
+            make_roomy(past)
             past.reorder_cache(copies)
         return ids[copies], mask[copies], past
 
@@ -141,7 +150,8 @@ class ReplyGenerator:
 @contextmanager
 def _own_settings_aside(model: Any, stop_ids: list[int]) -> Iterator[None]:
     """`generate` fills whatever is unset from the model's config: a repetition penalty, top-k, banned words."""
-    own = model.generation_config
+    own, training = model.generation_config, model.training
+    model.eval()
     model.generation_config = GenerationConfig(
         do_sample=False, use_cache=True, eos_token_id=stop_ids, pad_token_id=stop_ids[0], return_dict_in_generate=True
     )
@@ -149,3 +159,4 @@ def _own_settings_aside(model: Any, stop_ids: list[int]) -> Iterator[None]:
         yield
     finally:
         model.generation_config = own
+        model.train(training)

@@ -95,7 +95,15 @@ class ReplyStore:
         return pd.concat(tables).drop_duplicates("id", ignore_index=True)
 
     def add_rows(self, rows: pd.DataFrame) -> None:
-        """Record prompts. They replace any that had the same ids."""
+        """Record prompts. They replace those of the same dataset that had the same ids."""
+        if len(known := self.rows()):
+            both = rows.merge(known, on="id", suffixes=("", "_known"))
+            clashes = both[(both["dataset"] != both["dataset_known"]) & (both["prompt"] != both["prompt_known"])]
+            if len(clashes):
+                raise InputError(
+                    f"In {self.cache}, the id {clashes['id'].iloc[0]!r} is already a prompt of "
+                    f"{clashes['dataset_known'].iloc[0]}. Give the new prompts ids of their own."
+                )
         path = self.folder / TABLE
         earlier = [Table(path).frame()] if path.is_file() else []
         write_table(path, [stored_form(pd.concat([*earlier, rows]).drop_duplicates("id", keep="last"))])

@@ -10,7 +10,7 @@ import pandas as pd
 
 from extract.errors import InputError
 from extract.job import fill_cache
-from extract.loading import ModelLike
+from extract.loading import Model, ModelLike
 from extract.prompts.loading import read_prompts
 from extract.prompts.prompt import Prompt
 from extract.replies.sampling import sample_replies
@@ -60,9 +60,12 @@ def study_outcomes(
     rows = read_prompts(data)
     if not rows["label"].eq(1).any():
         raise InputError("An outcome study needs attacks, and none of its data has the label 1.")
+    models = [Model.of(target) for target in settings.targets]
+    for target in models:
+        _ = target.shape  # A mistyped name should fail now, and not hours in.
     if model is not None:
         fill_cache(data, model, cache)
-    targets = [sample_replies(cache, target, settings.replies, data).target for target in settings.targets]
+    targets = [sample_replies(cache, target, settings.replies, data).target for target in models]
 
     # The cache may also hold the replies of earlier studies.
     replies = ReplyStore(cache).replies()
@@ -74,8 +77,12 @@ def study_outcomes(
         table["score"] = table["id"].map(pd.Series(scores, rows["id"]))
     write_csv(table, Path(out) / "outcomes.csv")
 
-    roles = {"outcome": tuple(judge.name for judge in judges), "id": "id", "ignore": ("judge",)}
+    roles: dict[str, Any] = {"outcome": tuple(judge.name for judge in judges), "id": "id", "ignore": ("judge",)}
     audit = audit_outcomes(
-        table, score=scorer and "score", budget=settings.budget, cache=None if model is None else cache, **roles
+        table,
+        score="score" if scorer else None,
+        budget=settings.budget,
+        cache=None if model is None else cache,
+        **roles,
     )
-    return OutcomeStudy(audit, settings.detect and evaluate_reply_detectors(table, settings.detect, None, **roles))
+    return OutcomeStudy(audit, evaluate_reply_detectors(table, settings.detect, **roles) if settings.detect else None)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from extract.tables import read_table
 from probing.audit import columns
 from probing.audit.settings import TableSettings
 
-TableLike = pd.DataFrame | str | Path
+TableLike: TypeAlias = pd.DataFrame | str | Path
 
 CONDITION = ["target", "decoding", "judge"]
 """Success belongs to these three, so every outcome figure carries them."""
@@ -95,7 +96,7 @@ class OutcomeTable:
         # Replies of several judges or samples can be matched through their goal when they have no id.
         repeats = "id" not in self.roles and self.roles.keys() & {"judge", "sample"}
         identity, goal = _codes(self._names("goal" if repeats else "id")), self._names("goal")
-        rows["goal"] = _codes(goal) if "goal" in self.roles else identity
+        rows["goal"] = np.where(goal.notna(), _codes(goal), len(rows) + identity)
         rows["prompt"] = _combined(rows, identity, "goal", "label", "wrapped", "family")
         repeat = rows.groupby(["prompt", *CONDITION], observed=True).cumcount()
         if "sample" in self.roles:

@@ -5,25 +5,26 @@ from scipy.stats import chisquare
 from transformers import AutoConfig, AutoModelForCausalLM, TemperatureLogitsWarper, TopPLogitsWarper
 
 from extract.errors import InputError
-from extract.replies import generation
+from extract.replies import generation, stepping
 from extract.replies.choice import GumbelTable
 from extract.replies.generation import ReplyGenerator, Request
 from extract.replies.settings import Decoding
+from tests import tiny
 
 VOCABULARY = 24
 STOP = [0, 1]
 FAMILIES = {
-    "llama": {"num_key_value_heads": 1},
+    "llama": {"num_key_value_heads": 2},
     "gpt2": {},
-    "mistral": {"num_key_value_heads": 1, "sliding_window": 4},
-    "lfm2": {"num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]},
+    "mistral": {"num_key_value_heads": 2, "sliding_window": 4},
+    "lfm2": {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
     "mamba": {},
 }
 
 
 def random_model(family="llama"):
     torch.manual_seed(0)
-    shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
     config = AutoConfig.for_model(family, initializer_range=0.3, **shape, **tokens, **FAMILIES[family])
     return AutoModelForCausalLM.from_config(config).eval()
@@ -58,6 +59,7 @@ def alone_without_a_cache(model, request, decoding, table):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_batched_samples_equal_one_token_at_a_time(family, monkeypatch):
     monkeypatch.setattr(generation, "ROUND_TOKENS", 3)
+    monkeypatch.setattr(stepping, "SPARE_TOKENS", 2)
     model, requests, decoding = random_model(family), requests_for([9, 2, 6], 3), Decoding(2.5, 0.95, 10, seed=3)
     table = GumbelTable(3, VOCABULARY, model.device)
     expected = {(each.key, each.sample): alone_without_a_cache(model, each, decoding, table) for each in requests}
@@ -71,6 +73,15 @@ def test_greedy_replies_equal_stock_generate():
     for request in requests:
         stock = model.generate(torch.tensor([request.ids]), max_new_tokens=40, eos_token_id=STOP)[0]
         assert made[request.key, 0] == [token for token in stock[len(request.ids) :].tolist() if token not in STOP]
+
+
+def test_a_long_prompt_does_not_switch_the_rotary_frequencies_of_short_ones():
+    model, requests, decoding = (
+        tiny.random_model("phi3"),
+        requests_for([60, 42, 40, 12], 2),
+        Decoding(max_new_tokens=10),
+    )
+    assert replies(model, requests, decoding) == replies(model, requests, decoding, batch_tokens=1)
 
 
 def test_a_sample_depends_on_the_seed_but_not_on_k_or_the_batch():

@@ -78,6 +78,12 @@ def test_a_prompt_that_does_not_fit_is_named_and_never_cut(tiny_model, tmp_path)
         sample_replies(tmp_path, tiny_model, k_of(1), data[1:2])
 
 
+def test_another_dataset_cannot_take_over_an_id(tiny_model, tmp_path):
+    sample_replies(tmp_path, tiny_model, k_of(1), DATA.assign(dataset="first"))
+    with pytest.raises(InputError, match="'a' is already a prompt of first"):
+        sample_replies(tmp_path, tiny_model, k_of(1), DATA.assign(dataset="second", text="Other"))
+
+
 def test_a_folder_of_other_things_is_not_written_to(tiny_model, tmp_path):
     (tmp_path / "thesis.txt").touch()
     with pytest.raises(InputError, match="not a cache"):
