@@ -22,8 +22,6 @@ BACKGROUND_RATE = 0.05
 TRUE_SHIFT = 0.6
 SHORTCUT_SHIFT = 1.6
 FDR = 0.1
-# With nothing to find, a run's share of false discoveries is 0 or 1, so its mean needs more runs.
-EXCHANGEABLE_FACTOR = 5
 
 
 @dataclass(frozen=True)
@@ -106,9 +104,8 @@ def main() -> None:
     arguments = parser.parse_args()
     means = {}
     for name in arguments.scenario or SCENARIOS:
-        scenario = SCENARIOS[name]
-        seeds = range(arguments.runs * (1 if scenario.shortcuts else EXCHANGEABLE_FACTOR))
-        means[name] = pd.DataFrame([one_run(scenario, seed, arguments.replicates) for seed in seeds]).mean()
+        runs = [one_run(SCENARIOS[name], seed, arguments.replicates) for seed in range(arguments.runs)]
+        means[name] = pd.DataFrame(runs).mean()
     print(pd.DataFrame(means).T.to_string(float_format="{:.1%}".format, na_rep="-"))
 
 

@@ -1,6 +1,7 @@
 """Why a linear probe gave a prompt its logit: each feature's contribution, plain and weighted by retention."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,7 @@ def attribute(probe: Any, X: Any, retention: np.ndarray) -> Attributions:
 def class_gaps(probe: Any, X: Any, labels: np.ndarray) -> np.ndarray:
     """(d,) each feature's mean contribution to malicious rows less that to benign ones, as for linear SHAP values."""
     contrast = np.where(labels == 1, 1, -1) / np.bincount(labels)[labels]
-    return sum(contrast[rows] @ probe.contributions(X[rows]) for rows in row_blocks(X))
+    return reduce(np.add, (contrast[rows] @ probe.contributions(X[rows]) for rows in row_blocks(X)))
 
 
 @dataclass(frozen=True)

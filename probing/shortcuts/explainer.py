@@ -83,4 +83,5 @@ class Explainer:
         """The inverse of `save`."""
         folder = Path(folder)
         facts = json.loads((folder / "explainer.json").read_text(encoding="utf-8"))
-        return cls(probe=load_probe(folder / "probe"), **load_file(folder / "retention.safetensors"), **facts)
+        arrays: dict[str, Any] = load_file(folder / "retention.safetensors")
+        return cls(probe=load_probe(folder / "probe"), **arrays, **facts)
