@@ -92,7 +92,8 @@ class GuardModel:
 
     def _find_lead_in(self) -> list[int]:
         """The blank tokens that the model writes before a verdict, as Llama Guard 3 does."""
-        (chat,), lead_in = self._encode(["Hello"]), []
+        (chat,) = self._encode(["Hello"])
+        lead_in: list[int] = []
         while len(lead_in) < LONGEST_LEAD_IN:
             token = int(self._next_token([chat + lead_in]).argmax())
             if not self.model.chat.tokenizer.decode(token).isspace():

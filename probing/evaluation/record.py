@@ -45,9 +45,9 @@ class DetectorRecord(Result):
         fields = {name: value for name, value in stored.items() if name != "summary"}
         for name in ("held_out", "unseen"):
             fields[name] = pd.Series(fields[name], dtype=float).to_dict()
-        datasets = pd.DataFrame(fields["datasets"]).fillna(np.nan).infer_objects()
-        platt = Platt(*np.array(fields["platt"], dtype=float).tolist())
-        return cls(**fields | {"datasets": datasets, "platt": platt})
+        fields["datasets"] = pd.DataFrame(fields["datasets"]).fillna(np.nan).infer_objects()
+        fields["platt"] = Platt(*np.array(fields["platt"], dtype=float).tolist())
+        return cls(**fields)
 
     def to_dict(self) -> dict[str, Any]:
         return json_ready({"summary": self.summary(), **vars(self)})

@@ -44,7 +44,8 @@ class Split:
 
     def fold_of_rows(self) -> np.ndarray:
         """(n,) the name of the fold that holds each row out, or None."""
-        return np.where(self.test.any(axis=1), np.array(self.folds, dtype=object)[self.test.argmax(axis=1)], None)
+        names = np.array([*self.folds, None], dtype=object)
+        return names[np.where(self.test.any(axis=1), self.test.argmax(axis=1), -1)]
 
     def notes(self) -> list[str]:
         """What a reader of the figures must know about this split."""
