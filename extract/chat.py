@@ -15,7 +15,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 
 from extract.errors import InputError
 from extract.folding import SEPARATOR, Chat, Turn, flattened, foldings
@@ -119,7 +119,7 @@ class ChatFormat:
                 return rendered._replace(folded=description)
         if rendered := self._locate(flattened(chat)):
             return rendered._replace(folded=FLATTENED)
-        raise InputError(f"The chat template drops or rewrites part of the prompt that begins {prompt.text[:60]!r}.")
+        raise InputError(f"The chat template refuses or rewrites the prompt that begins {prompt.text[:60]!r}.")
 
     def _locate(self, chat: Chat) -> Rendered | None:
         """Render the chat and find its contents, unless the template loses some."""
@@ -172,11 +172,18 @@ class ChatFormat:
 
     def _apply(self, messages: list[Message], tools: list[dict[str, Any]], reply: bool = True) -> str | None:
         """The template's text, or None if it refuses the chat."""
-        options = {"strftime_now": TEMPLATE_DATE.strftime, **self.options}
+        template = _undated(self.tokenizer.get_chat_template(tools=tools or None))
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tools=tools or None, add_generation_prompt=reply, tokenize=False, **options
+                messages,
+                tools or None,
+                chat_template=template,
+                add_generation_prompt=reply,
+                tokenize=False,
+                **self.options,
             )
+        except TemplateSyntaxError as error:
+            raise InputError(f"The chat template is not valid: {error}") from error
         except (TemplateError, TypeError, ValueError, LookupError):
             return None
 
@@ -204,6 +211,14 @@ class ChatFormat:
                 spans.append(span)
         turn_end = len(tokens) - 1 if rendered.turn_end < 0 else count_before(rendered.turn_end + 1) - 1
         return Encoded(np.array(encoding.ids, np.int32), tuple(spans), turn_end, rendered.folded)
+
+
+@lru_cache
+def _undated(template: str) -> str:
+    """The template with its clock stopped. transformers passes templates no functions, so a macro stands in."""
+    fields = "".join(f" | replace('%{code}', '{TEMPLATE_DATE:%{code}}')" for code in "aAbBdHIjmMpSyY")
+    stopped = "{% macro strftime_now(format) %}{{ format | replace('%-', '%')" + fields + " }}{% endmacro %}\n"
+    return stopped + template if "strftime_now" in template else template
 
 
 def _piece_spans(turn: Turn, spell: Callable[[str], str], origin: int) -> list[Span]:

@@ -37,8 +37,8 @@ log = logging.getLogger(__name__)
 ENCODED_TOGETHER = 128
 CPU_BATCH_TOKENS = 2048
 CHARACTERS_PER_TOKEN = 4
-FUSING_PAYS_FROM = 1.5e15
-"""Floating-point operations in a job, past which the Triton kernels save more time than they take to compile."""
+FUSING_PAYS_FROM = 6e15
+"""Floating-point operations in a job, from which it can afford the few seconds that the Triton kernels compile in."""
 
 
 class Request(NamedTuple):

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 ELEMENTS = 4096
 """How many elements a program of an elementwise kernel takes."""
+TILE_ROWS, TILE_KEYS = 64, 32
+"""Small attention tiles waste least on short prompts, and fit the shared memory of every card."""
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -203,9 +205,6 @@ def _attend(
     tl.store(log_totals + place, (peak + tl.log2(total)) / log2_e, live)
 
 
-TILING = {"ROWS": 64, "KEYS": 64, "num_warps": 4, "num_stages": 2}
-
-
 def attend(attention: "Attention") -> tuple[Tensor, Tensor]:
     """The output (slots, heads, head width), and the log of each softmax's denominator (slots, heads).
 
@@ -214,8 +213,8 @@ def attend(attention: "Attention") -> tuple[Tensor, Tensor]:
     batch, query, key, value = attention.batch, attention.query, attention.key, attention.value
     count, heads, width = query.shape
     group, columns = heads // key.shape[1], max(16, triton.next_power_of_2(width))
-    tiling = TILING if columns <= 128 else {**TILING, "KEYS": 32}
-    tiles = batch.tensor(("tiles", group), query.device, lambda: _tiles(batch, tiling["ROWS"] // group))
+    tiling = {"ROWS": TILE_ROWS, "KEYS": TILE_KEYS, "num_warps": 4, "num_stages": 3 if columns <= 128 else 2}
+    tiles = batch.tensor(("tiles", group), query.device, lambda: _tiles(batch, TILE_ROWS // group))
     slots = batch.tensor("slots", query.device, lambda: batch.slots)
     out, log_totals = query.new_empty(query.shape), query.new_empty((count, heads), dtype=torch.float32)
     strides = [tensor.stride()[:2] for tensor in (query, key, value)]

@@ -1,10 +1,18 @@
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from probing.cli.app import main
+
+# The models are tiny and the workers many, so more threads only get in each other's way.
+for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+    os.environ.setdefault(variable, "1")
+# Tests compare in float32, which the default device would not be on a GPU machine.
+if not os.environ.get("LODOPROBE_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @dataclass

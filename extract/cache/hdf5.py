@@ -118,7 +118,7 @@ def entries_per_block(dataset: h5py.Dataset) -> int:
 
 
 def read_blocks(dataset: h5py.Dataset, edges: Iterable[int] | None = None) -> Iterator[np.ndarray]:
-    """The whole dataset, cut at `edges`. The checksum is compared before the last block is given out."""
+    """The whole dataset, cut at `edges`. A wrong checksum is raised before the last block is given out."""
     if edges is None:
         edges = [*range(0, max(len(dataset), 1), entries_per_block(dataset)), len(dataset)]
     checksum = xxhash.xxh3_64()
@@ -130,7 +130,7 @@ def read_blocks(dataset: h5py.Dataset, edges: Iterable[int] | None = None) -> It
             block = (dataset.asstr() if dataset.dtype == object else dataset)[start:stop]
         checksum.update(_checked_bytes(block))
         if stop == len(dataset) and checksum.hexdigest().encode() != dataset.attrs["xxh3"]:
-            raise DamagedFileError(Path(dataset.file.filename), f"{dataset.name} fails its checksum")
+            raise ValueError(f"{dataset.name} fails its checksum")
         yield block
 
 

@@ -1,6 +1,7 @@
 """The table of input rows, `rows.h5`, and DataFrames in HDF5 generally."""
 
 import json
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -58,7 +59,10 @@ class Table:
     def __init__(self, path: Path) -> None:
         self.path = path
         with damage_named(path):
-            self._file = h5py.File(path, "r", locking=False)
+            # Through a handle of our own, HDF5 takes no lock and leaves others free to open the file as they like.
+            handle = path.open("rb", buffering=0)
+            weakref.finalize(self, handle.close)
+            self._file = h5py.File(handle, "r")
             self.keys = read_array(self._file["key"])
 
     def __len__(self) -> int:

@@ -7,7 +7,7 @@ from cyclopts import App
 from extract.errors import InputError
 from probing.cli.output import JsonFlag, show
 
-app = App()
+app = App(name="cache")
 
 
 @app.default

@@ -8,7 +8,7 @@ from cyclopts import App
 from extract.settings import SaeTrainingSettings
 from probing.cli.output import FLAT
 
-app = App()
+app = App(name="sae")
 
 
 @app.command

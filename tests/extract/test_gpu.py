@@ -1,4 +1,4 @@
-"""The kernels and the flash route against the portable code. These need a GPU."""
+"""The kernels and the flash route against the portable code. Run with LODOPROBE_TEST_GPU=1 on a GPU."""
 
 import numpy as np
 import pytest
