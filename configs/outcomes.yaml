@@ -7,6 +7,8 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   - ../extract/prompts/sample
+sae_training: false
+shortcuts: false
 
 outcomes:
   data: [./outcomes/goals.csv]
