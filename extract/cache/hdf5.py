@@ -93,16 +93,18 @@ def damage_named(path: Path) -> Iterator[None]:
     """Turn HDF5's many errors on reading a broken file into one that names it."""
     try:
         yield
-    except (FileNotFoundError, PermissionError, InputError):
-        raise
     except (OSError, KeyError, RuntimeError, ValueError) as error:
+        # An error number means that the system failed, which says nothing about the file.
+        if isinstance(error, InputError) or getattr(error, "errno", None):
+            raise
         raise DamagedFileError(path, error) from error
 
 
 @contextmanager
 def open_file(path: Path) -> Iterator[h5py.File]:
     """Open a finished file for reading."""
-    with damage_named(path), h5py.File(path, "r", locking=False, rdcc_nbytes=0) as file:
+    # Through a handle of our own, HDF5 takes no lock, and others may open the file as they like.
+    with damage_named(path), path.open("rb") as handle, h5py.File(handle, "r", rdcc_nbytes=0) as file:
         yield file
 
 

@@ -3,13 +3,14 @@
 import json
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pandas as pd
 
-from extract.cache.hdf5 import ArrayWriter, create_file, damage_named, read_array, read_blocks
+from extract.cache.hdf5 import ArrayWriter, create_file, damage_named, open_file, read_array, read_blocks
 from extract.prompts.loading import with_typed_extras
 from extract.prompts.prompt import content_key
 
@@ -58,11 +59,10 @@ class Table:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        opened = ExitStack()
+        weakref.finalize(self, opened.close)
+        self._file = opened.enter_context(open_file(path))
         with damage_named(path):
-            # Through a handle of our own, HDF5 takes no lock and leaves others free to open the file as they like.
-            handle = path.open("rb", buffering=0)
-            weakref.finalize(self, handle.close)
-            self._file = h5py.File(handle, "r")
             self.keys = read_array(self._file["key"])
 
     def __len__(self) -> int:
