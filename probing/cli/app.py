@@ -16,6 +16,7 @@ COMMANDS = {
         "extract": ("extract:extract", "Run prompts through a model into a cache."),
         "evaluate": ("evaluate:evaluate", "Cross-validation beside leave-one-dataset-out."),
         "shortcuts": ("shortcuts:shortcuts", "Find the features that depend on one dataset."),
+        "report": ("report:report", "Write a run's report again, such as without prompt text."),
     },
     "Detectors": {
         "train": ("detector:train", "Train a detector on a cache."),

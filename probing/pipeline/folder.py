@@ -7,12 +7,13 @@ from pathlib import Path
 from extract.atomic import claim_folder
 from extract.cache.manifest import MANIFEST
 from probing.detector import claim_detector_folder
+from probing.report.page import CONTENT_FILE
 
 MARKER = "LODO_RUN"
-RESULTS, SCORES, REPORT, REPORT_CONTENT = "results.json", "scores.csv", "report.html", "report.json"
+RESULTS, SCORES, REPORT = "results.json", "scores.csv", "report.html"
 DETECTOR = "detector"
 PREVIOUS = "previous"
-OUTPUTS = (RESULTS, REPORT, REPORT_CONTENT, SCORES, DETECTOR)
+OUTPUTS = (RESULTS, REPORT, CONTENT_FILE, SCORES, DETECTOR)
 
 
 @dataclass(frozen=True)

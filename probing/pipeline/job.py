@@ -22,11 +22,14 @@ from probing.detector import Detector
 from probing.evaluation.cached import evaluate_cache
 from probing.evaluation.splits import fold_names
 from probing.evaluation.sweep import sweep
+from probing.exploration.descriptions import read_descriptions
 from probing.pipeline.caching import Caching
 from probing.pipeline.channels import compare_channels
-from probing.pipeline.folder import DETECTOR, RESULTS, SCORES, RunFolder
+from probing.pipeline.folder import DETECTOR, REPORT, RESULTS, SCORES, RunFolder
 from probing.pipeline.result import Run
 from probing.pipeline.settings import RunSettings
+from probing.report.content import report_content
+from probing.report.page import CONTENT_FILE, write_report
 from probing.settings import ProbeSettings
 from probing.shortcuts.analysis import find_shortcuts
 from probing.shortcuts.explain import explain_cached
@@ -65,16 +68,26 @@ def run(config: RunSettings | str | Path | None, out: str | Path) -> Run:
     if outcomes := settings.outcomes:
         scorer, place = result.detector.score if result.detector else None, folder.path / "outcomes"
         result.outcomes = _attempt(result, "outcomes", lambda: study_outcomes(outcomes, place, scorer, caching.model))
-    with atomic_file(folder.path / RESULTS) as scratch:
-        scratch.write_text(json.dumps(result.to_dict(), indent=2, allow_nan=False), "utf-8")
+    log.info("Drawing the report.")
+    content = report_content(result, caching.model.chat)
+    write_report(content, folder.path / REPORT)
+    _write_json(content, folder.path / CONTENT_FILE)
+    _write_json(result.to_dict(), folder.path / RESULTS, indent=2)
     folder.finish()
     return result
+
+
+def _write_json(value: object, path: Path, indent: int | None = None) -> None:
+    with atomic_file(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=indent, allow_nan=False), "utf-8")
 
 
 def _checked(settings: RunSettings, folder: RunFolder) -> tuple[Caching, int]:
     """Find the mistakes that can be found before a model loads, and count the classes."""
     if settings.outcomes:
         locate(settings.outcomes.data)
+    if settings.report.descriptions:
+        read_descriptions(settings.report.descriptions)
     rows = read_prompts(settings.data)
     labels = labels_of(rows, settings, "The data")
     if labels.nunique() == 2:

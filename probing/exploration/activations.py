@@ -1,0 +1,63 @@
+"""Views of cached features: a map of the prompts, and which attention heads tell the classes apart."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from sklearn.decomposition import TruncatedSVD
+from sklearn.manifold import TSNE
+from sklearn.preprocessing import scale
+
+from extract.cache.reader import Cache
+from extract.errors import InputError
+from probing import defaults
+from probing.blocks import FeatureBlocks
+from probing.settings import ProbeSettings
+from probing.shortcuts.firing import class_statistics
+from probing.study import Study, labels_of
+
+MAPPED_PROMPTS = 1500
+FEWEST_MAPPED = 10
+COMPONENTS = 30
+HEAD_PROMPTS = 10_000
+
+
+@dataclass(frozen=True)
+class ActivationMap:
+    """A t-SNE of one feature. It uses no labels."""
+
+    feature: str
+    points: pd.DataFrame
+    """dataset, label, x and y."""
+
+
+def activation_map(cache: Cache, settings: ProbeSettings | None = None, seed: int = 0) -> ActivationMap:
+    """Map an even share of each dataset by the first feature that the settings name, or else by the paper's."""
+    settings, rows = settings or ProbeSettings(), cache.rows
+    feature = (settings.features or defaults.paper_recipe(cache)[0])[0]
+    positions = even_sample(rows["dataset"], np.random.default_rng(seed).random(len(rows)), MAPPED_PROMPTS)
+    X = FeatureBlocks.cached(cache, [feature], positions).matrix()
+    X = scale(X.astype(np.float64)) if isinstance(X, np.ndarray) else X
+    if len(positions) < FEWEST_MAPPED or X.shape[1] < 2 or not abs(X).max() > 0:
+        raise InputError(f"A map takes at least {FEWEST_MAPPED} prompts whose features differ.")
+    reduced = TruncatedSVD(min(COMPONENTS, *X.shape), random_state=seed).fit_transform(X)
+    x, y = TSNE(perplexity=min(30, len(positions) / 4), max_iter=500, random_state=seed).fit_transform(reduced).T
+    points = pd.DataFrame({"dataset": rows["dataset"], "label": labels_of(rows, settings, str(cache.path))})
+    return ActivationMap(feature, points.iloc[positions].assign(x=x, y=y))
+
+
+def head_effects(cache: Cache, feature: str, settings: ProbeSettings | None = None) -> pd.DataFrame:
+    """Layers by heads: Cohen's d of total attention, malicious minus benign, on rows that taught no vectors."""
+    settings = settings or ProbeSettings()
+    study = Study(cache, ProbeSettings(features=(feature,), label=settings.label, positive=settings.positive))
+    chosen = even_sample(study.rows["label"], np.random.default_rng(0).random(len(study.rows)), HEAD_PROMPTS)
+    layers, heads, _ = cache.info(feature)["shape"]
+    totals = study.blocks[chosen].matrix().reshape(len(chosen), layers * heads, -1).sum(axis=2)
+    effects = class_statistics(totals, study.labels[chosen], np.zeros(len(chosen)))["cohens_d"]
+    return pd.DataFrame(effects.to_numpy().reshape(layers, heads), index=cache.info(feature)["layers"])
+
+
+def even_sample(strata: pd.Series, order: np.ndarray, count: int) -> np.ndarray:
+    """Sorted positions of `count` rows, dealt evenly from the strata. Within one, a lower `order` goes first."""
+    turn = pd.Series(order).groupby(strata.to_numpy()).rank(method="first").to_numpy()
+    return np.sort(np.lexsort((order, turn))[:count])

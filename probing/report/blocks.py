@@ -1,0 +1,51 @@
+"""Figures and tables as the plain values that the page's template takes."""
+
+import io
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+import pandas as pd
+from matplotlib.figure import Figure
+
+from probing.report.figures.style import HALF
+from probing.results import Result, cell_text
+
+Block = dict[str, Any]
+
+MOST_TABLE_ROWS = 200
+LONGEST_CELL = 200
+
+
+def section(name: str, title: str, sentences: list[str], figures: list[Block], tables: list[Block]) -> Block:
+    """A part of the report. `name` is its anchor and its entry in the menu."""
+    return {"name": name, "title": title, "sentences": sentences, "figures": figures, "tables": tables}
+
+
+def figure_block(draw: Callable[[Any], Figure], subject: Any, caption: str) -> Block:
+    """The subject drawn as SVG, whose text stays text."""
+    figure, written = draw(subject), io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": caption}), warnings.catch_warnings():
+        # The browser draws the text, and has fonts that matplotlib lacks.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(written, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    svg = written.getvalue()
+    return {"svg": svg[svg.index("<svg") :], "caption": caption, "wide": bool(figure.get_figwidth() > HALF)}
+
+
+def table_block(title: str, frame: pd.DataFrame) -> Block:
+    """The table's first rows as text."""
+    shown = frame.head(MOST_TABLE_ROWS)
+    return {
+        "title": title,
+        "columns": [str(name).replace("_", " ") for name in frame.columns],
+        "numeric": [pd.api.types.is_numeric_dtype(kind) for kind in frame.dtypes],
+        "rows": [[cell_text(value)[:LONGEST_CELL] for value in row] for row in shown.itertuples(index=False)],
+        "count": len(frame),
+    }
+
+
+def table_blocks(result: Result) -> list[Block]:
+    """All of a result's tables."""
+    return [table_block(title, frame) for title, frame in result.tables().items()]

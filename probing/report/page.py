@@ -1,0 +1,80 @@
+"""Content to one self-contained page. Its policy lets it run its own script and nothing else."""
+
+import base64
+import hashlib
+import json
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from extract.atomic import atomic_file
+from extract.errors import InputError
+
+CONTENT_FILE = "report.json"
+SIGNATURE = '<meta name="generator" content="lodoprobe">'
+QUOTING_TABLES = ("Terms that weigh",)
+"""How the titles begin of tables that hold words from replies."""
+QUOTING_KEYS = ("system_text", "system", "text", "terms", "rubric", "where")
+"""Keys of a config whose values can hold text of prompts."""
+
+
+def render(template: str, scripts: list[str], **values: Any) -> str:
+    """A template with the style sheet and these scripts inside it."""
+    assets = files("probing.report") / "templates"
+    script = "\n".join((assets / name).read_text("utf-8") for name in scripts)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    loader = PackageLoader("probing.report")
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    style = (assets / "style.css").read_text("utf-8")
+    return environment.get_template(template).render(style=style, script=script, script_digest=digest, **values)
+
+
+def write_report(content: dict[str, Any], path: Path) -> None:
+    """Write the report's page."""
+    config = yaml.safe_dump(content["config"], sort_keys=False, allow_unicode=True)
+    page = render("report.html", ["attributions.js", "explorer.js"], **content, config_yaml=config)
+    with atomic_file(path) as scratch:
+        scratch.write_text(page, "utf-8", errors="replace")
+
+
+def redraw(stored: Path, out: Path, prompt_text: bool) -> None:
+    """Write the page again from the content that a run stored. Only a report is ever replaced."""
+    if not stored.is_file():
+        raise InputError(f"{stored.parent} holds no finished run: it has no {stored.name}. `lodo run` makes one.")
+    if out.exists() and not (out.is_file() and _is_report(out)):
+        raise InputError(f"{out} already holds something other than a report. Choose another file.")
+    try:
+        content = json.loads(stored.read_bytes())
+        written_by = content["version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{stored} is damaged: {error!r}. Repeat the run, which is quick from its cache.") from None
+    if written_by != version("lodoprobe"):
+        raise InputError(f"{stored} is from lodoprobe {written_by}. Repeat the run, which is quick from its cache.")
+    write_report(content if prompt_text else without_prompt_text(content), out)
+
+
+def without_prompt_text(content: dict[str, Any]) -> dict[str, Any]:
+    """The content with no prompt and no word from one, or from a reply. Ids and the names of datasets stay."""
+    sections = [
+        section | {"tables": [table for table in section["tables"] if not table["title"].startswith(QUOTING_TABLES)]}
+        for section in content["sections"]
+    ]
+    explorer = _without(content["explorer"], ("text", "marks", "words"))
+    config = _without(content["config"], QUOTING_KEYS)
+    return content | {"sections": sections, "explorer": explorer, "config": config, "prompt_text": False}
+
+
+def _without(value: Any, keys: tuple[str, ...]) -> Any:
+    if isinstance(value, dict):
+        return {key: _without(item, keys) for key, item in value.items() if key not in keys}
+    return [_without(item, keys) for item in value] if isinstance(value, list) else value
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return SIGNATURE.encode() in file.read(1000)

@@ -1,0 +1,142 @@
+"""Which sentences, figures and tables the report shows for each thing that a run produced."""
+
+from collections.abc import Iterator
+
+from extract.errors import InputError
+from probing.audit.chain import OutcomeStudy
+from probing.contents import describe_cache
+from probing.evaluation.result import Evaluation
+from probing.exploration.activations import activation_map, head_effects
+from probing.exploration.curves import calibration_table
+from probing.pipeline.result import Run
+from probing.report.blocks import Block, figure_block, section, table_block, table_blocks
+from probing.report.figures import attention, evaluation, outcomes, shortcuts
+from probing.report.figures.style import MOST_ROWS, PROTOCOL_NAMES
+from probing.results import Result
+from probing.shortcuts.result import Shortcuts
+
+HEAD_FEATURES = ("attn/aap", "attn/system", "attn/passive")
+
+
+def sections(run: Run) -> Iterator[Block]:
+    """The sections between the answer and the explorer."""
+    if run.evaluation:
+        yield from _evaluation(run.evaluation)
+    if run.sweep:
+        caption = (
+            "Plain LODO figures at each candidate's best C. The best cell is optimistic; the nested figure is not."
+        )
+        yield _of("Sweep", "Layers and reads", run.sweep, figure_block(evaluation.sweep_grid, run.sweep, caption))
+    yield _activations(run)
+    if run.shortcuts:
+        yield _shortcuts(run.shortcuts)
+    if run.mitigations:
+        caption = "Each remedy against none, paired. The 95% intervals resample datasets."
+        effects = figure_block(shortcuts.mitigation_effects, run.mitigations, caption)
+        yield _of("Mitigations", "Do the remedies help?", run.mitigations, effects)
+    if run.identity:
+        similarity = figure_block(shortcuts.dataset_similarity, run.identity, "How alike the datasets' prompts are.")
+        yield _of("Identity", "Can the features name the dataset?", run.identity, similarity)
+    yield from _attention(run)
+    if run.outcomes:
+        yield _outcomes(run.outcomes)
+
+
+def _of(name: str, title: str, result: Result, *figures: Block) -> Block:
+    return section(name, title, result.summary(), list(figures), table_blocks(result))
+
+
+def _evaluation(result: Evaluation) -> Iterator[Block]:
+    protocol = PROTOCOL_NAMES[result.headline]
+    cut = f" Only the worst {MOST_ROWS} are drawn." * (len(result.datasets_of(result.headline)) > MOST_ROWS)
+    aucs = (
+        "Cross-validation tests on new prompts from datasets that the probe trained on. LODO holds out each dataset in "
+        "turn. Lines are 95% intervals that keep groups together, and 0.5 is chance."
+    )
+    errors = (
+        "Each dataset at a probability of 0.5, the least accurate first, with 95% intervals. "
+        f"A dataset of one class appears on one side.{cut}"
+    )
+    yield _of(
+        "Evaluation",
+        "Seen against unseen datasets" if result.headline == "lodo" else "Held-out figures",
+        result,
+        figure_block(evaluation.auc_by_protocol, result, aucs),
+        figure_block(evaluation.errors_by_dataset, result, errors),
+    )
+    calibrated = "Calibration: a calibrated probe lies on the diagonal. Larger dots hold more prompts."
+    ranges = (
+        f"{protocol} scores by dataset: median, quartiles and central 90%. The dashed line is a probability of 0.5."
+    )
+    figures = [
+        figure_block(evaluation.roc, result, "ROC curves of the pooled held-out scores."),
+        figure_block(evaluation.precision_recall, result, "Precision against recall. The dashed line is chance."),
+        figure_block(evaluation.score_histograms, result, f"{protocol} scores of each class."),
+        figure_block(evaluation.reliability, result, calibrated),
+        figure_block(evaluation.scores_by_dataset, result, ranges + cut),
+    ]
+    table = table_block("Calibration", calibration_table(result.scores, result.protocols))
+    yield section("Scores", "Scores and calibration", [], figures, [table])
+
+
+def _activations(run: Run) -> Block:
+    contents, title = describe_cache(run.cache), "Where the prompts lie"
+    try:
+        mapped = activation_map(run.cache, run.settings)
+    except InputError as reason:
+        return section("Activations", title, [str(reason)], [], table_blocks(contents))
+    drawn = f"t-SNE of {mapped.feature} for {len(mapped.points):,} of {len(run.cache):,} prompts, by dataset."
+    reading = "The same points by label. Neighbours are alike; distances between clusters mean little."
+    figures = [
+        figure_block(shortcuts.map_by_dataset, mapped, drawn),
+        figure_block(shortcuts.map_by_label, mapped, reading),
+    ]
+    return section("Activations", title, [], figures, table_blocks(contents))
+
+
+def _shortcuts(result: Shortcuts) -> Block:
+    retention = (
+        "Retention is the least share of a feature's coefficient that survives when one dataset is left out. "
+        "Larger dots are larger coefficients."
+    )
+    folds = "The largest coefficients across the LODO folds. On the right, the dataset that each shortcut depends on."
+    return _of(
+        "Shortcuts",
+        "Features that depend on one dataset",
+        result,
+        figure_block(shortcuts.retention_against_ratio, result, retention),
+        figure_block(shortcuts.coefficients_by_fold, result, folds),
+    )
+
+
+def _attention(run: Run) -> Iterator[Block]:
+    figures = []
+    if run.attention:
+        caption = "Every channel under the same readout, rows and folds, with 95% intervals."
+        figures.append(figure_block(attention.channel_aucs, run.attention, caption))
+    by_head = [name for name in (*HEAD_FEATURES, *run.cache.feature_names) if name in run.cache.feature_names]
+    feature = next((name for name in by_head if name.startswith("attn/") and "shape" in run.cache.info(name)), None)
+    sentences = run.attention.summary() if run.attention else []
+    if feature and run.evaluation:
+        caption = f"{feature} by head. Red heads attend more on malicious prompts, and blue ones on benign prompts."
+        try:
+            figures.append(
+                figure_block(attention.attention_by_head, head_effects(run.cache, feature, run.settings), caption)
+            )
+        except InputError as reason:
+            sentences.append(f"Attention by head is not drawn. {reason}")
+    if figures or sentences:
+        yield section(
+            "Attention", "Attention", sentences, figures, table_blocks(run.attention) if run.attention else []
+        )
+
+
+def _outcomes(study: OutcomeStudy) -> Block:
+    figures = []
+    if not study.audit.outcome.empty:
+        caption = "Telling harmful prompts from harmless ones is one question; telling which attacks work is another."
+        figures.append(figure_block(outcomes.intent_and_outcome, study.audit, caption))
+    if not study.audit.success_against_k.empty:
+        caption = "Attacks that work at least once in k replies, by the first judge, with 95% intervals."
+        figures.append(figure_block(outcomes.success_against_k, study.audit, caption))
+    return _of("Outcomes", "Intent against outcome", study, *figures)

@@ -1,0 +1,1 @@
+"""`lodo serve`: a detector behind a page and a JSON endpoint."""

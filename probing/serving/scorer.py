@@ -1,0 +1,54 @@
+"""A detector's verdicts and attributions from one forward pass."""
+
+from typing import Any
+
+import numpy as np
+
+from extract.prompts.prompt import Prompt
+from probing.blocks import FeatureBlocks
+from probing.detector import Detector
+from probing.exploration.attributions import attribution_records, explainer_record, feature_records
+from probing.exploration.descriptions import describe
+from probing.report.settings import DescriptionSettings
+from probing.results import json_ready
+
+
+class Scorer:
+    """Making one loads the model, so that a wrong model or descriptions file fails at the start."""
+
+    def __init__(self, detector: Detector, settings: DescriptionSettings) -> None:
+        self.detector, self.explainer = detector, detector.explainer
+        self.descriptions = {}
+        if self.explainer:
+            hosted_as = detector.recipe.manifest.features[self.explainer.features].get("neuronpedia")
+            largest_first = np.argsort(-np.abs(self.explainer.probe.coef_[0])).tolist()
+            self.descriptions = describe(largest_first, hosted_as, settings)
+        # The detector's own extractor lacks the SAE, and a second one would hold the weights twice.
+        self.extractor = detector.recipe.extractor(detector.model, detector.device, detector.trust_remote_code)
+        self([Prompt.of("Hello.")])
+
+    def __call__(self, prompts: list[Prompt]) -> list[dict[str, Any]]:
+        """score, flagged, reason and attribution of each prompt. One that cannot be scored is flagged."""
+        extracted, detector = self.extractor(prompts), self.detector
+        results = [
+            {"score": None, "flagged": True, "reason": extracted.skipped.get(position), "attribution": None}
+            for position in range(len(prompts))
+        ]
+        if fitting := [result for position, result in enumerate(results) if position not in extracted.skipped]:
+            scores = detector.logits(FeatureBlocks.of({name: extracted.features[name] for name in detector.features}))
+            for result, score in zip(fitting, scores, strict=True):
+                result |= json_ready({"score": score, "flagged": not score < detector.threshold})
+            if self.explainer:
+                records = attribution_records(self.explainer, extracted.features[self.explainer.features])
+                for result, record in zip(fitting, records, strict=True):
+                    result["attribution"] = record
+        return results
+
+    def reply(self, results: list[dict[str, Any]], explain: bool) -> dict[str, Any]:
+        """The JSON for one request's results."""
+        reply: dict[str, Any] = {"threshold": self.detector.threshold}
+        if not (explain and self.explainer):
+            return reply | {"results": [{key: each[key] for key in ("score", "flagged", "reason")} for each in results]}
+        named = {feature for each in results if each["attribution"] for feature, *_ in each["attribution"]["top"]}
+        features = feature_records(self.explainer, sorted(named), self.descriptions)
+        return reply | {"results": results, "explainer": explainer_record(self.explainer), "features": features}
