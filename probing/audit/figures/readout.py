@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from extract.errors import InputError
-from probing.audit.figures.ranking import outcome_auroc, stratified_auroc
+from probing.audit.figures.ranking import figure_cells, outcome_auroc, stratified_auroc
 from probing.audit.heldout import trainable_scores
 from probing.audit.settings import TableSettings
 from probing.audit.table import conditions
@@ -51,7 +51,9 @@ def _figures(rows: pd.DataFrame, settings: TableSettings) -> dict[str, Any]:
     # Holding out a family that mostly works lowers its own scores, so pairs from two families are biased downwards.
     if scored["family"].nunique() > 1:
         bootstrap = Bootstrap(scored["goal"], settings.replicates, settings.seed)
-        figures |= stratified_auroc(scored, bootstrap).columns("within_family")
+        within = stratified_auroc(scored, bootstrap)
+        del figures["reading"]
+        figures |= {**within.columns("within_family"), "reading": figure_cells(scored, within)["reading"]}
     return {**figures, "unscored": len(rows) - len(scored)}
 
 
