@@ -21,7 +21,7 @@ class RoomyLayer(DynamicLayer):
     """A layer of the key-value cache that writes new tokens into spare room, where the stock one copies all so far."""
 
     def __init__(self, stock: DynamicLayer) -> None:
-        vars(self).update(vars(stock))
+        self.__dict__.update(vars(stock))
         self._room = [stock.keys, stock.values]
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any) -> tuple[Any, Any]:
