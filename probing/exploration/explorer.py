@@ -72,7 +72,6 @@ def explore(
         "protocol": evaluation.headline,
         "datasets": [name[:LONGEST_ID] for name in names],
         "explainer": explainer and explainer_record(explainer),
-        "shown_datasets": SHOWN_DATASETS,
         "leading": view.leading.tolist() if view else [],
         "prompts": prompts,
         "features": features,
@@ -138,7 +137,7 @@ class _Features:
         entries = slice(*self.by_feature.indptr[feature : feature + 2])
         counts = np.bincount(self.datasets[self.by_feature.indices[entries]], minlength=len(sizes))
         highest = np.argsort(-counts / sizes, kind="stable")[:SHOWN_DATASETS]
-        rates = [[int(at), round(float(counts[at] / sizes[at]), 4)] for at in highest if counts[at]]
+        rates = [[int(at), round(float(counts[at] / sizes[at]), 4)] for at in highest]
         return {"coefficient": round(float(self.coefficients[feature]), 4), "fires": int(counts.sum()), "rates": rates}
 
 

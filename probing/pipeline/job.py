@@ -68,11 +68,11 @@ def run(config: RunSettings | str | Path | None, out: str | Path) -> Run:
     if outcomes := settings.outcomes:
         scorer, place = result.detector.score if result.detector else None, folder.path / "outcomes"
         result.outcomes = _attempt(result, "outcomes", lambda: study_outcomes(outcomes, place, scorer, caching.model))
+    _write_json(result.to_dict(), folder.path / RESULTS, indent=2)
     log.info("Drawing the report.")
     content = report_content(result, caching.model.chat)
     write_report(content, folder.path / REPORT)
     _write_json(content, folder.path / CONTENT_FILE)
-    _write_json(result.to_dict(), folder.path / RESULTS, indent=2)
     folder.finish()
     return result
 

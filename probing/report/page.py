@@ -16,8 +16,8 @@ from extract.errors import InputError
 
 CONTENT_FILE = "report.json"
 SIGNATURE = '<meta name="generator" content="lodoprobe">'
-QUOTING_TABLES = ("Terms that weigh",)
-"""How the titles begin of tables that hold words from replies."""
+QUOTING_TABLES = ("Terms that weigh", "Rows that do not fit")
+"""How the titles begin of tables that can quote a prompt or a reply."""
 QUOTING_KEYS = ("system_text", "system", "text", "terms", "rubric", "where")
 """Keys of a config whose values can hold text of prompts."""
 

@@ -80,12 +80,13 @@ def _evaluation(result: Evaluation) -> Iterator[Block]:
 
 
 def _activations(run: Run) -> Block:
-    contents, title = describe_cache(run.cache), "Where the prompts lie"
+    contents, title = describe_cache(run.cache), "A map of the activations"
     try:
         mapped = activation_map(run.cache, run.settings)
     except InputError as reason:
         return section("Activations", title, [str(reason)], [], table_blocks(contents))
-    drawn = f"t-SNE of {mapped.feature} for {len(mapped.points):,} of {len(run.cache):,} prompts, by dataset."
+    sampled = f" An even sample of {len(mapped.points):,} prompts is drawn." * (len(mapped.points) < len(run.cache))
+    drawn = f"t-SNE of {mapped.feature}, by dataset.{sampled}"
     reading = "The same points by label. Neighbours are alike; distances between clusters mean little."
     figures = [
         figure_block(shortcuts.map_by_dataset, mapped, drawn),

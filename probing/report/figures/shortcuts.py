@@ -32,8 +32,9 @@ def retention_against_ratio(shortcuts: Shortcuts) -> Figure:
     axes.margins(y=0.15)
     axes.set(ylabel="Retention", xlabel="Cohen's d, malicious minus benign")
     if fires:
-        axes.set(xscale="log", xlim=(0.006, 160), xlabel="Firing ratio, malicious over benign")
+        axes.set(xscale="log", xlabel="Firing ratio, malicious over benign")
         axes.set_xticks([0.01, 0.1, 1, 10, 100], ["≤ 0.01", "0.1", "1", "10", "≥ 100"])
+        axes.set_xlim(min(across.min(), 0.1, rule.ratio_cut) / 1.5, max(across.max(), 10, rule.ratio_cut) * 1.5)
         axes.minorticks_off()
         style.reference_line(axes, rule.ratio_cut)
         corners = [(0.01, 0.03, "left"), (0.99, 0.03, "right"), (0.01, 0.96, "left"), (0.99, 0.96, "right")]

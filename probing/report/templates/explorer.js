@@ -126,7 +126,7 @@ function startExplorer(data) {
     return [
       element("h4", "", "Firing rate by dataset"),
       element("div", "rates", ...feature.rates.map(rate)),
-      others > 0 && element("p", "quiet", `It fires ${feature.rates.length < data.shown_datasets ? "on no prompt of" : "less in"} the other ${others}.`),
+      others > 0 && element("p", "quiet", `It fires no more often in any of the other ${others}.`),
       element("h4", "", data.prompts.length < data.rows ? "Top prompts in this sample" : "Top prompts"),
       ...feature.top.map(top),
     ];
