@@ -55,6 +55,8 @@ class Bench:
         self.options = options
         self.tokenizer = AutoTokenizer.from_pretrained(options.tokenizer, model_max_length=10**6)
         self.stock = random_model(options.shape, options.device)
+        self.model = Model.of((self.stock, self.tokenizer))
+        print(f"{self.model.identity.dtype}; loading and fingerprinting the model is outside every timing")
         self.blocks = self.stock.config.num_hidden_layers
         self.layer = min(options.layer, self.blocks - 1)
         self.chats = [_with_tools_written(stored) for stored in extract.read_prompts(options.data)["prompt"]]
@@ -74,8 +76,7 @@ class Bench:
             self.tuned(self.sample(50))
             seconds = {"tuned loop": self.tuned(self.chats), "cold": cold, "warm": warm}
             if self.options.lmprobe:
-                few = self.sample(self.options.lmprobe)
-                share = sum(map(len, peers.tokenise(self.tokenizer, few))) / tokens
+                few, share = self._share(self.options.lmprobe)
                 peers.lmprobe_loop(self.stock, self.tokenizer, few[:16], self.layer)
                 seconds["lmprobe, scaled"] = (
                     _timed(peers.lmprobe_loop, self.stock, self.tokenizer, few, self.layer) / share
@@ -86,8 +87,9 @@ class Bench:
             print(f"{name:>22}: {taken:7.2f} s, {tokens / taken:9,.0f} tokens/s, {against}")
 
     def short(self) -> None:
-        """200 prompts, with nothing warmed up for them."""
+        """200 prompts, after one forward pass of the stock model has started the device's libraries."""
         chats = self.sample(200)
+        self.tuned(chats[:8])
         self._beside_tuned_loop("200 prompts", chats, self.ours(chats))
 
     def long(self) -> None:
@@ -117,16 +119,15 @@ class Bench:
 
     def attention(self) -> None:
         """Attention to three vectors in every head, against plain full-depth extraction and an eager loop."""
-        model = Model.of((self.stock, self.tokenizer))
-        vectors = Vectors(0.02 * torch.randn(3, self.stock.config.hidden_size), anchor(model.chat))
+        vectors = Vectors(0.02 * torch.randn(3, self.stock.config.hidden_size), anchor(self.model.chat))
         with tempfile.TemporaryDirectory() as folder:
             vectors.save(path := f"{folder}/vectors.safetensors")
             settings: dict[str, Any] = {"layers": (), "reads": (), "features": "attn/aap", "vectors": path}
             self.ours(self.sample(20), fused=True, **settings)
             ours, plain = self.ours(self.chats, **settings), self.ours(self.chats, layers=self.blocks - 1)
-        eager = _timed(
-            peers.eager_attention_loop, self.stock, self.tokenizer, self.chats, vectors.vectors, vectors.position
-        )
+        few, share = self._share(2000)
+        eager = _timed(peers.eager_attention_loop, self.stock, self.tokenizer, few, vectors.vectors, vectors.position)
+        eager /= share
         print(f"attention: {ours:.2f} s, {plain / ours:.1%} of plain extraction, {eager / ours:.2f}x the eager loop")
 
     def vectors(self) -> None:
@@ -171,8 +172,7 @@ class Bench:
         with tempfile.TemporaryDirectory(dir=self.options.scratch) as folder:
             pd.DataFrame({"messages": chats}).to_json(path := f"{folder}/prompts.jsonl", orient="records", lines=True)
             extractor.FUSING_PAYS_FROM = 0 if fused else usual
-            model = (self.stock, self.tokenizer)
-            seconds = _timed(extract.fill_cache, path, model, f"{folder}/cache", chosen, more_reads)
+            seconds = _timed(extract.fill_cache, path, self.model, f"{folder}/cache", chosen, more_reads)
             extractor.FUSING_PAYS_FROM = usual
             if keep:
                 keep(extract.Cache(f"{folder}/cache").features(f"resid/{self.layer}/last"))
@@ -186,6 +186,11 @@ class Bench:
     def sample(self, count: int | None) -> peers.Chats:
         """A seeded random sample of the corpus."""
         return [self.chats[row] for row in np.random.default_rng(0).permutation(len(self.chats))[:count]]
+
+    def _share(self, count: int) -> tuple[peers.Chats, float]:
+        """A sample for a slow method that shares no work between prompts, and its share of all the tokens."""
+        some, every = (sum(map(len, peers.tokenise(self.tokenizer, each))) for each in (self.sample(count), self.chats))
+        return self.sample(count), some / every
 
     def _beside_tuned_loop(self, name: str, chats: peers.Chats, ours: float) -> None:
         tuned = min(self.tuned(chats), self.tuned(chats))

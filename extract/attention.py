@@ -40,7 +40,7 @@ class Attention:
         plain_and_long = len(self.batch) == 1 and len(self.query) >= LONG_PROMPT and not (self.window or self.softcap)
         if kernel_fits and not plain_and_long:
             if self.batch.fused:
-                from extract.kernels import attend
+                from extract.speed.triton_kernels import attend
 
                 output, self._log_totals = attend(self)
                 return output

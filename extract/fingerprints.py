@@ -31,9 +31,6 @@ def of_files(paths: Iterable[Path]) -> str:
 
 def of_tensors(tensors: Iterable[torch.Tensor]) -> str:
     """A digest of small tensors, and of evenly spaced elements of large ones, on whatever device."""
-    digest = xxhash.xxh3_64()
-    for tensor in tensors:
-        if not tensor.is_meta:
-            sample = tensor.detach().flatten()[:: (tensor.numel() // (4 * SAMPLES)) | 1]
-            digest.update(sample.float().cpu().contiguous().numpy().data)
-    return digest.hexdigest()
+    samples = [each.detach().flatten()[:: (each.numel() // (4 * SAMPLES)) | 1] for each in tensors if not each.is_meta]
+    joined = torch.cat([sample.to(samples[0].device) for sample in samples])
+    return xxhash.xxh3_64_hexdigest(joined.float().cpu().numpy().data)

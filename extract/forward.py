@@ -15,7 +15,7 @@ from extract.attention import Attention
 from extract.model import Decoder, Tap, hidden_state
 from extract.packing import Batch
 from extract.reads.read import Read, Tensors
-from extract.stand_ins import StandIns
+from extract.speed.stand_ins import StandIns
 
 ATTENTION_NAME = "lodoprobe"
 UNSUPPORTED_OPTIONS = ("s_aux", "sinks", "position_bias", "alibi", "head_mask", "indices")

@@ -24,7 +24,6 @@ from extract.loading import Model, ModelLike
 from extract.prompts.loading import stream_prompts
 from extract.prompts.locating import DataLike
 from extract.reads.read import Read
-from extract.reads.sae import SaeAtToken
 from extract.sae.cached import encode_cached, record_fit
 from extract.settings import ExtractSettings
 from extract.shards import Shard, requests_for
@@ -62,7 +61,7 @@ def fill_cache(
     shard = Shard.of(settings.shard)
     with _stopping_on_sigterm():
         if shard.count == 1:
-            encode_cached(out, [read for read in reads if isinstance(read, SaeAtToken)])
+            encode_cached(out, reads)
         failed = _compute_missing(out, Extractor(model, reads, settings.batch_tokens), shard)
     if failed:
         rows = _named([request.name for request in failed])

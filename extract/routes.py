@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -15,7 +16,9 @@ from extract.forward import Pass, Route, UnsupportedAttentionError
 from extract.model import RECURRENT_LAYERS, SOFTMAX_LAYERS, Decoder, Tap
 from extract.packing import Batch, pack, pad
 from extract.reads.activations import EveryToken
-from extract.stand_ins import StandIns, onednn_linear, onednn_pays
+from extract.speed import torch_kernels
+from extract.speed.fusion import fused
+from extract.speed.stand_ins import StandIns, onednn_linear, onednn_pays
 
 log = logging.getLogger(__name__)
 
@@ -60,18 +63,22 @@ def choose_route(decoder: Decoder, depth: int, needs_attention: bool, fuse: bool
 
 def _candidates(decoder: Decoder, depth: int, plain: Route, fuse: bool) -> Iterator[Route]:
     blocks, device = decoder.blocks[:depth], decoder.device
-    on_one_device = {weight.device for weight in blocks.parameters()} == {device}
-    onednn = on_one_device and device.type == "cpu" and decoder.dtype == torch.float32 and onednn_pays()
-    stand_ins = StandIns(blocks, onednn_linear) if onednn else None
+    # On a model that is spread over devices, accelerate has its own stand-ins in place.
+    whole = {weight.device for weight in blocks.parameters()} == {device}
+    products = (
+        [onednn_linear] if whole and device.type == "cpu" and decoder.dtype == torch.float32 and onednn_pays() else []
+    )
     if decoder.mixes_only_by_attention(depth):
-        if fuse and on_one_device and is_modern_gpu(device) and decoder.dtype in HALF_TYPES and find_spec("triton"):
-            from extract.fusion import fused
+        if fuse and whole and is_modern_gpu(device) and decoder.dtype in HALF_TYPES and find_spec("triton"):
+            from extract.speed import triton_kernels
 
-            yield Route("packed", "ours", StandIns(blocks, fused), fused=True)
-        yield Route("packed", "ours", stand_ins)
+            yield Route("packed", "ours", StandIns(blocks, partial(fused, triton_kernels)), fused=True)
+        if whole:
+            yield Route("packed", "ours", StandIns(blocks, partial(fused, torch_kernels), *products))
+        yield Route("packed", "ours")
     if set(decoder.shape.layer_types[:depth]) <= {*SOFTMAX_LAYERS, *RECURRENT_LAYERS}:
-        yield Route("padded", "ours", stand_ins)
-    yield Route("padded", plain.attention, stand_ins)
+        yield Route("padded", "ours", StandIns(blocks, *products))
+    yield Route("padded", plain.attention, StandIns(blocks, *products))
 
 
 def _residuals(decoder: Decoder, route: Route, prompts: Sequence[Encoded], layers: Sequence[int]) -> torch.Tensor:

@@ -91,9 +91,9 @@ class EveryToken(Read):
 def pool(value: Tensor, slots: Tensor, edges: Tensor, maximum: bool, fused: bool) -> Tensor:
     """(bags, width) in float32: the mean or maximum of `value` over the slots between each pair of edges."""
     if fused:
-        from extract import kernels
+        from extract.speed import triton_kernels
 
-        return kernels.pool(value, slots, edges, maximum)
+        return triton_kernels.pool(value, slots, edges, maximum)
     # A maximum would pass over a NaN, which must be noticed.
     value = value.float().nan_to_num(torch.inf, torch.inf, -torch.inf) if maximum else value.float()
     return embedding_bag(slots, value, edges, mode="max" if maximum else "mean", include_last_offset=True)

@@ -17,6 +17,7 @@ from extract.download import to_host
 from extract.errors import InputError
 from extract.progress import Progress
 from extract.reads.activations import ONE_TOKEN
+from extract.reads.read import Read
 from extract.reads.sae import SaeAtToken, sae_read
 from extract.sae.loading import load_sae
 
@@ -27,35 +28,41 @@ POOR_FIT = 0.3
 
 
 def add_sae(
-    cache: Cache | str | Path, sae: str | Path, name: str = "", device: str = "auto", any_model: bool = False
+    cache: Cache | str | Path,
+    sae: str | Path,
+    name: str = "",
+    device: str = "auto",
+    any_model: bool = False,
+    reads: Sequence[str] = (),
 ) -> Cache:
-    """Encode every cached single-token read of the site that the SAE was trained on.
+    """Encode the cached activations of the site that the SAE was trained on.
 
-    `sae` is a sae-lens folder or RELEASE:SAE_ID. `name` tells it from another SAE at the same layer.
+    `sae` is a sae-lens folder or RELEASE:SAE_ID. `name` tells it from another SAE at the same layer. `reads`
+    are single tokens; the default is turn_end or, if that is not cached, all that are.
     """
     cache = Cache.of(cache)
     loaded = load_sae(str(sae), cache.identity, pick_device(device), any_model)
     site = f"{loaded.tap.site}/{loaded.tap.layer}/"
     cached = [feature.removeprefix(site) for feature in cache.feature_names if feature.startswith(site)]
-    reads = [
-        read
-        for where in cached
-        if ONE_TOKEN.fullmatch(where) and isinstance(read := sae_read(loaded, where, name), SaeAtToken)
-    ]
-    if not reads:
-        raise InputError(f"The SAE {sae} reads {site}turn_end, which {cache.path} lacks. Use `lodo extract --sae`.")
-    checked_manifest(cache.path, cache.identity, {read.name: read.info for read in reads}).write(cache.path / MANIFEST)
+    cached = [where for where in cached if ONE_TOKEN.fullmatch(where)]
+    reads = reads or (cached if cached and "turn_end" not in cached else ["turn_end"])
+    if lacking := [where for where in reads if where not in cached]:
+        raise InputError(f"{cache.path} has no single token {site}{lacking[0]} for {sae}. Use `lodo extract --sae`.")
+    added = [sae_read(loaded, where, name) for where in reads]
+    checked_manifest(cache.path, cache.identity, {read.name: read.info for read in added}).write(cache.path / MANIFEST)
     if "artifact" in loaded.info:
-        keep_artifact(cache.path, loaded.info["artifact"], reads[0].keep)
-    encode_cached(cache.path, reads)
-    record_fit(cache.path, [read.name for read in reads])
+        keep_artifact(cache.path, loaded.info["artifact"], added[0].keep)
+    encode_cached(cache.path, added)
+    record_fit(cache.path, [read.name for read in added])
     return Cache(cache.path)
 
 
 @torch.inference_mode()
-def encode_cached(path: Path, reads: Sequence[SaeAtToken]) -> None:
-    """Compute the reads for every prompt that lacks them and whose activations are cached."""
+def encode_cached(path: Path, reads: Sequence[Read]) -> None:
+    """Compute the single-token SAE reads among these, for the prompts that lack them and whose input is cached."""
     for read in reads:
+        if not isinstance(read, SaeAtToken):
+            continue
         cache = Cache(path)
         keys = np.unique(cache.table.keys)
         coverage, nothing = cache.index.coverage(keys), np.zeros(len(keys), bool)

@@ -55,7 +55,7 @@ def train_sae(
     with atomic_folder(Path(out)) as folder:
         _fit(torch.from_numpy(cache.array(feature, "values")), settings, metadata, pick_device(device), folder)
     # Loading it again measures what users will get.
-    return add_sae(cache.path, out, name, device)
+    return add_sae(cache.path, out, name, device, reads=() if match[3] == "tokens" else [match[3]])
 
 
 def default_feature(cache: Cache) -> str:

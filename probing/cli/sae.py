@@ -35,16 +35,26 @@ def train(
 
 
 @app.command
-def add(cache: Path, sae: str, /, *, name: str = "", device: str = "auto", sae_any_model: bool = False) -> None:
+def add(
+    cache: Path,
+    sae: str,
+    /,
+    *,
+    reads: tuple[str, ...] = (),
+    name: str = "",
+    device: str = "auto",
+    sae_any_model: bool = False,
+) -> None:
     """Add an SAE's features to a cache, from its cached activations. No model is needed.
 
     Args:
         cache: The cache's folder.
         sae: A sae-lens folder, or RELEASE:SAE_ID.
+        reads: Cached single tokens to encode. The default is turn_end.
         name: Tells its features from those of another SAE at the same layer.
         device: auto, cpu, cuda or cuda:N.
         sae_any_model: Accept an SAE whose metadata names another model.
     """
     from extract.sae.cached import add_sae
 
-    add_sae(cache, sae, name, device, sae_any_model)
+    add_sae(cache, sae, name, device, sae_any_model, reads)

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from extract import attention, packing, stand_ins
+from extract import attention, packing
 from extract.errors import InputError
+from extract.speed import stand_ins
 from tests.extract.plain import PROMPTS, blocks_of, extractor_for, relative_error, residuals
 from tests.tiny import BLOCKS, FAMILIES, WINDOW, random_model, tiny_model_folder, tiny_tokenizer
 
@@ -39,6 +40,7 @@ def test_every_read_equals_the_prompt_run_alone(family, tmp_path, monkeypatch):
     assert_rows_equal_prompts_run_alone(random_model(family), extractor)
     assert extractor.route(0).layout == ("padded" if family == "qwen3_5" else "packed")
     assert extractor.route(0).attention == "ours"
+    assert extractor.route(0).stand_ins
 
 
 UNTRIED = {

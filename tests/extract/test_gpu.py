@@ -72,7 +72,8 @@ def test_every_gpu_route_agrees_with_the_cpu(family, monkeypatch):
         monkeypatch.setattr(extractor_module, "FUSING_PAYS_FROM", pays_from)
         extractor = extractor_for((model.to("cuda", dtype), tiny_tokenizer()), NAMES)
         for name, rows in extractor(PROMPTS[4:]).features.items():
-            assert relative_error(rows.ravel(), expected[name].ravel()) < tolerance, (name, dtype, pays_from)
+            error = np.linalg.norm(rows - expected[name])
+            assert error <= tolerance * np.linalg.norm(expected[name]), (name, dtype, pays_from)
     assert extractor.route(1).fused == (family != "qwen3_5")
     assert not any("forward" in vars(module) for module in model.modules())
 

@@ -14,11 +14,11 @@ FEWEST_ONEDNN_ROWS = 256
 
 
 class StandIns:
-    """What `choose` offers for the modules of some blocks. A module that someone else has patched is left alone."""
+    """The first offer for each module of some blocks. A module that someone else has patched is left alone."""
 
-    def __init__(self, blocks: nn.ModuleList, choose: Callable[[nn.Module], Forward | None]) -> None:
-        offered = {module: choose(module) for module in blocks.modules() if "forward" not in vars(module)}
-        self._forwards = {module: forward for module, forward in offered.items() if forward}
+    def __init__(self, blocks: nn.ModuleList, *offers: Callable[[nn.Module], Forward | None]) -> None:
+        modules = [module for module in blocks.modules() if "forward" not in vars(module)]
+        self._forwards = {module: forward for offer in offers[::-1] for module in modules if (forward := offer(module))}
 
     @contextmanager
     def applied(self) -> Iterator[None]:

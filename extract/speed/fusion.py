@@ -1,19 +1,17 @@
-"""Stand-ins that run a stock model's norms, gates and rotary steps as single kernels."""
+"""Stand-ins that run a stock model's norms, gates and rotary steps with the functions of a module of kernels."""
 
 from collections.abc import Sequence
 from functools import partial
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from extract import kernels
-from extract.stand_ins import Forward
+from extract.speed.stand_ins import Forward
 
-TOLERANCE = 0.015
-"""Relative error: a few roundings in bfloat16."""
 GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+IS_GELU = {"SiLU": False, "SiLUActivation": False, "GELUTanh": True}
 ROTARY_STEP = "apply_rotary_pos_emb"
 
 
@@ -26,7 +24,7 @@ class Verified:
         self.chosen: Forward | None = None
 
     def __call__(self, *tensors: Tensor, **options: Any) -> Any:
-        if options or not all(isinstance(tensor, Tensor) for tensor in tensors):
+        if options or torch.is_grad_enabled() or not all(isinstance(tensor, Tensor) for tensor in tensors):
             return self.stock(*tensors, **options)
         if self.chosen is None:
             expected = self.stock(*tensors)
@@ -35,44 +33,42 @@ class Verified:
         return self.chosen(*tensors)
 
 
-def fused(module: nn.Module) -> Forward | None:
+def fused(kernels: ModuleType, module: nn.Module) -> Forward | None:
     """The module's stand-in, if it has one."""
-    return _norm(module) or _gated_mlp(module) or _rotary_attention(module)
+    return _norm(kernels, module) or _gated_mlp(kernels, module) or _rotary_attention(kernels, module)
 
 
-def _norm(module: nn.Module) -> Forward | None:
+def _norm(kernels: ModuleType, module: nn.Module) -> Forward | None:
+    if not type(module).__name__.endswith("RMSNorm"):
+        return None
     epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     weight = getattr(module, "weight", None)
-    if not type(module).__name__.endswith("RMSNorm") or epsilon is None or weight is None or weight.dim() != 1:
+    if epsilon is None or weight is None or weight.dim() != 1:
         return None
     # Gemma stores its gains less one.
     candidates = [partial(kernels.rms_norm, weight=weight, epsilon=epsilon, offset=offset) for offset in (0.0, 1.0)]
     return Verified(module.forward, candidates)
 
 
-def _gated_mlp(module: Any) -> Forward | None:
-    if set(_names_used(module)) != GATED_MLP:
+def _gated_mlp(kernels: ModuleType, mlp: Any) -> Forward | None:
+    if set(_names_used(mlp)) != GATED_MLP or (gelu := IS_GELU.get(type(mlp.act_fn).__name__)) is None:
         return None
-    gelu = {"SiLU": False, "SiLUActivation": False, "GELUTanh": True}.get(type(module.act_fn).__name__)
-    if gelu is None:
-        return None
-    return Verified(
-        module.forward, [lambda x: module.down_proj(kernels.gated(module.gate_proj(x), module.up_proj(x), gelu))]
-    )
+    return Verified(mlp.forward, [lambda x: mlp.down_proj(kernels.gated(mlp.gate_proj(x), mlp.up_proj(x), gelu))])
 
 
-def _rotary_attention(module: nn.Module) -> Forward | None:
+def _rotary_attention(kernels: ModuleType, module: nn.Module) -> Forward | None:
     """The module's own code, looking up our rotary step. Its Python module is untouched, as other models use it."""
-    if ROTARY_STEP not in _names_used(module):
-        return None
     stock: Any = type(module).forward
-    names = {**stock.__globals__, ROTARY_STEP: Verified(stock.__globals__[ROTARY_STEP], [_rotate_both])}
+    if ROTARY_STEP not in _names_used(module) or ROTARY_STEP not in stock.__globals__:
+        return None
+    step = Verified(stock.__globals__[ROTARY_STEP], [partial(_rotate_both, kernels)])
+    names = {**stock.__globals__, ROTARY_STEP: step}
     forward = FunctionType(stock.__code__, names, stock.__name__, stock.__defaults__, stock.__closure__)
     forward.__kwdefaults__ = stock.__kwdefaults__
     return MethodType(forward, module)
 
 
-def _rotate_both(*tensors: Tensor) -> tuple[Tensor, Tensor] | None:
+def _rotate_both(kernels: ModuleType, *tensors: Tensor) -> tuple[Tensor, Tensor] | None:
     if [tensor.dim() for tensor in tensors] != [4, 4, 3, 3] or tensors[0].shape[2] != tensors[2].shape[1]:
         return None
     query, key, cos, sin = tensors
@@ -85,9 +81,11 @@ def _names_used(module: nn.Module) -> tuple[str, ...]:
 
 
 def _agree(found: Any, expected: Any) -> bool:
+    """Whether they differ by no more than a few roundings."""
     if isinstance(found, tuple) and isinstance(expected, tuple):
         return len(found) == len(expected) and all(map(_agree, found, expected))
     if not (isinstance(found, Tensor) and isinstance(expected, Tensor)):
         return False
+    tolerance = max(2 * torch.finfo(expected.dtype).eps, 1e-6)
     alike = (found.shape, found.dtype) == (expected.shape, expected.dtype)
-    return alike and bool(torch.dist(found.float(), expected.float()) <= TOLERANCE * expected.float().norm())
+    return alike and bool(torch.dist(found.float(), expected.float()) <= tolerance * expected.float().norm())

@@ -1,0 +1,1 @@
+"""Quicker code for the steps of a stock model. Nothing here changes what is computed."""
