@@ -67,7 +67,8 @@ def figure_cells(rows: pd.DataFrame, auroc: Interval) -> dict[str, Any]:
     elif rows["goal"][~worked].nunique() < FEWEST_GOALS:
         reading = TOO_FEW_FAILURES
     else:
-        reading = BACKWARDS if auroc.high < 0.5 else FORWARDS if auroc.low > 0.5 else CHANCE
+        # Replicates are float32, so an end that is exactly one half may come out a little to either side.
+        reading = BACKWARDS if round(auroc.high, 5) < 0.5 else FORWARDS if round(auroc.low, 5) > 0.5 else CHANCE
     counts = {"successes": int(worked.sum()), "failures": int((~worked).sum())}
     return {**counts, **auroc.columns("auroc"), "reading": reading}
 
