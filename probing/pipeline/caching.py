@@ -21,6 +21,7 @@ from extract.sae.cached import add_sae
 from extract.sae.training import TRAINABLE, default_feature, train_sae
 from extract.settings import ExtractSettings, ModelSettings, SaeTrainingSettings
 from extract.vectors.learning import learn_vectors
+from probing.evaluation.sweep import SWEPT_SITES
 from probing.pipeline.channels import PLAIN_CHANNELS, VECTOR_CHANNELS
 from probing.pipeline.folder import RunFolder
 from probing.pipeline.settings import AttentionSettings, RunSettings
@@ -32,7 +33,7 @@ _LEARNED_SOURCE = re.compile(r"[/\\]learned[/\\]((?:sae|vectors)-[0-9a-f]+)")
 
 
 class Caching:
-    """Making one checks the settings against the model and any existing cache. No weights load, nothing is written."""
+    """Making one checks the settings against the model and any existing cache. It loads no model, writes nothing."""
 
     def __init__(self, settings: RunSettings, rows: pd.DataFrame, folder: RunFolder) -> None:
         self.settings, self.folder = settings, folder
@@ -45,6 +46,14 @@ class Caching:
         training = settings.sae_training
         self.training = training if isinstance(training, SaeTrainingSettings) else SaeTrainingSettings()
         self.plain = self._plain_extraction()
+        self.asked = {read.name for read in reads_asked(self.plain, self.model)}
+
+    def opened(self) -> Cache:
+        """The cache, without the layers or SAEs that only an earlier config named, which must not sway this run."""
+        cache, settings = Cache(self.folder.cache), self.settings
+        named = SWEPT_SITES * bool(settings.layers or settings.reads or settings.sites) + ("sae/",) * bool(settings.sae)
+        cache.feature_names = [name for name in cache.feature_names if name in self.asked or not name.startswith(named)]
+        return cache
 
     def fill_plain(self) -> Cache:
         """The features that need nothing learned. Several workers can share this step."""
@@ -74,17 +83,18 @@ class Caching:
         if not self.trains_sae:
             self._forget("sae")
             return
-        cache = Cache(self.folder.cache)
+        cache = self.opened()
         training = replace(self.training, feature=self._sae_input() or default_feature(cache))
         datasets = sorted({name for chunk in cache.table.chunks(["dataset"]) for name in chunk["dataset"]})
         folder = self._place("sae", asdict(training), cache.fingerprint(str(training.feature)), datasets)
         self._forget("sae", but=folder.name)
-        if not sae_features(Cache(cache.path)):
-            if folder.exists():
-                add_sae(cache.path, folder, device=self.settings.device)
-            else:
-                log.info("No SAE is named, so one is trained on %s.", training.feature)
-                train_sae(cache.path, folder, training, device=self.settings.device)
+        if cached := sae_features(Cache(cache.path)):
+            log.info("No SAE is named, so the cached %s is used.", cached[0])
+        elif folder.exists():
+            add_sae(cache.path, folder, device=self.settings.device)
+        else:
+            log.info("No SAE is named, so one is trained on %s.", training.feature)
+            train_sae(cache.path, folder, training, device=self.settings.device)
         held = {name.rpartition("/")[2] for name in sae_features(Cache(cache.path))}
         if self.settings.sae_reads and folder.exists() and not held >= set(sae_reads_asked(self.plain)):
             self._fill(replace(self.plain, sae=(str(folder),)))

@@ -12,8 +12,8 @@ from probing.report.page import CONTENT_FILE
 MARKER = "LODO_RUN"
 RESULTS, SCORES, REPORT = "results.json", "scores.csv", "report.html"
 DETECTOR = "detector"
-PREVIOUS = "previous"
-OUTPUTS = (RESULTS, REPORT, CONTENT_FILE, SCORES, DETECTOR)
+PREVIOUS = ".previous"
+OUTPUTS = (RESULTS, REPORT, CONTENT_FILE, SCORES, DETECTOR, "outcomes/outcomes.csv")
 
 
 @dataclass(frozen=True)

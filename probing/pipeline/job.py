@@ -10,7 +10,6 @@ from typing import TypeVar
 import pandas as pd
 
 from extract.atomic import atomic_file
-from extract.cache.reader import Cache
 from extract.config import load_config
 from extract.errors import InputError
 from extract.prompts.loading import read_prompts
@@ -58,7 +57,7 @@ def run(config: RunSettings | str | Path | None, out: str | Path) -> Run:
     result = Run(settings, caching.fill_plain())
     caching.add_vectors()
     _attempt(result, "SAE", caching.add_sae)
-    result.cache = Cache(folder.cache)
+    result.cache = caching.opened()
     if classes == 2:
         _probe(result, folder)
         _study(result)

@@ -14,24 +14,27 @@ from probing.results import Result, cell_text
 
 Block = dict[str, Any]
 
+NARROW = 5.4
 MOST_TABLE_ROWS = 200
 LONGEST_CELL = 200
 
 
-def section(name: str, title: str, sentences: list[str], figures: list[Block], tables: list[Block]) -> Block:
-    """A part of the report. `name` is its anchor and its entry in the menu."""
-    return {"name": name, "title": title, "sentences": sentences, "figures": figures, "tables": tables}
+def section(
+    name: str, title: str, sentences: list[str], figures: list[Block], tables: list[Block], leading: int = 2
+) -> Block:
+    """A part of the report. `name` is its entry in the menu. The sentences after the `leading` ones are small print."""
+    texts = {"lead": sentences[:leading], "notes": sentences[leading:]}
+    return {"name": name, "title": title, **texts, "figures": figures, "tables": tables}
 
 
 def figure_block(draw: Callable[[Any], Figure], subject: Any, caption: str) -> Block:
-    """The subject drawn as SVG, whose text stays text."""
-    figure, written = draw(subject), io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": caption}), warnings.catch_warnings():
-        # The browser draws the text, and has fonts that matplotlib lacks.
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(written, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    svg = written.getvalue()
-    return {"svg": svg[svg.index("<svg") :], "caption": caption, "wide": bool(figure.get_figwidth() > HALF)}
+    """The subject drawn as SVG. A wide figure is also laid out again for narrow screens."""
+    figure = draw(subject)
+    block = {"svg": _svg(figure, caption), "narrow": None, "caption": caption}
+    if figure.get_figwidth() > HALF:
+        figure.set_figwidth(NARROW)
+        block["narrow"] = _svg(figure, f"narrow {caption}")
+    return block
 
 
 def table_block(title: str, frame: pd.DataFrame) -> Block:
@@ -49,3 +52,13 @@ def table_block(title: str, frame: pd.DataFrame) -> Block:
 def table_blocks(result: Result) -> list[Block]:
     """All of a result's tables."""
     return [table_block(title, frame) for title, frame in result.tables().items()]
+
+
+def _svg(figure: Figure, salt: str) -> str:
+    """Text stays text. The salt keeps the ids of one page's figures apart."""
+    written = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": salt}), warnings.catch_warnings():
+        # The browser draws the text, and has fonts that matplotlib lacks.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(written, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return "<svg" + written.getvalue().partition("<svg")[2]

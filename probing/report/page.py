@@ -36,7 +36,7 @@ def render(template: str, scripts: list[str], **values: Any) -> str:
 
 def write_report(content: dict[str, Any], path: Path) -> None:
     """Write the report's page."""
-    config = yaml.safe_dump(content["config"], sort_keys=False, allow_unicode=True)
+    config = yaml.safe_dump(content["config"], sort_keys=False, allow_unicode=True, default_flow_style=None)
     page = render("report.html", ["attributions.js", "explorer.js"], **content, config_yaml=config)
     with atomic_file(path) as scratch:
         scratch.write_text(page, "utf-8", errors="replace")

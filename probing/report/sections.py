@@ -1,6 +1,7 @@
 """Which sentences, figures and tables the report shows for each thing that a run produced."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from extract.errors import InputError
 from probing.audit.chain import OutcomeStudy
@@ -23,27 +24,33 @@ def sections(run: Run) -> Iterator[Block]:
     if run.evaluation:
         yield from _evaluation(run.evaluation)
     if run.sweep:
-        caption = (
-            "Plain LODO figures at each candidate's best C. The best cell is optimistic; the nested figure is not."
-        )
+        caption = "LODO of a logistic probe on each read alone, at its best C. The best cell is optimistic."
         yield _of("Sweep", "Layers and reads", run.sweep, figure_block(evaluation.sweep_grid, run.sweep, caption))
     yield _activations(run)
     if run.shortcuts:
         yield _shortcuts(run.shortcuts)
     if run.mitigations:
-        caption = "Each remedy against none, paired. The 95% intervals resample datasets."
+        caption = (
+            f"Each remedy against none, for {_linear(run.mitigations.study)}. The 95% intervals resample datasets."
+        )
         effects = figure_block(shortcuts.mitigation_effects, run.mitigations, caption)
-        yield _of("Mitigations", "Do the remedies help?", run.mitigations, effects)
+        yield _of("Mitigations", "Do the remedies help?", run.mitigations, effects, leading=3)
     if run.identity:
-        similarity = figure_block(shortcuts.dataset_similarity, run.identity, "How alike the datasets' prompts are.")
+        caption = f"How alike the datasets' prompts are in {', '.join(run.identity.study['features'])}."
+        similarity = figure_block(shortcuts.dataset_similarity, run.identity, caption)
         yield _of("Identity", "Can the features name the dataset?", run.identity, similarity)
     yield from _attention(run)
     if run.outcomes:
         yield _outcomes(run.outcomes)
 
 
-def _of(name: str, title: str, result: Result, *figures: Block) -> Block:
-    return section(name, title, result.summary(), list(figures), table_blocks(result))
+def _of(name: str, title: str, result: Result, *figures: Block, leading: int = 2) -> Block:
+    return section(name, title, result.summary(), list(figures), table_blocks(result), leading)
+
+
+def _linear(study: dict[str, Any]) -> str:
+    """These studies need a linear probe, which is often not the one of the headline."""
+    return f"a linear probe on {', '.join(study['features'])}"
 
 
 def _evaluation(result: Evaluation) -> Iterator[Block]:
@@ -51,7 +58,8 @@ def _evaluation(result: Evaluation) -> Iterator[Block]:
     cut = f" Only the worst {MOST_ROWS} are drawn." * (len(result.datasets_of(result.headline)) > MOST_ROWS)
     aucs = (
         "Cross-validation tests on new prompts from datasets that the probe trained on. LODO holds out each dataset in "
-        "turn. Lines are 95% intervals that keep groups together, and 0.5 is chance."
+        "turn. Lines are 95% intervals that keep groups together, and 0.5 is chance. "
+        "The rows below the probe are baselines."
     )
     errors = (
         "Each dataset at a probability of 0.5, the least accurate first, with 95% intervals. "
@@ -63,6 +71,7 @@ def _evaluation(result: Evaluation) -> Iterator[Block]:
         result,
         figure_block(evaluation.auc_by_protocol, result, aucs),
         figure_block(evaluation.errors_by_dataset, result, errors),
+        leading=0,
     )
     calibrated = "Calibration: a calibrated probe lies on the diagonal. Larger dots hold more prompts."
     ranges = (
@@ -98,7 +107,7 @@ def _activations(run: Run) -> Block:
 def _shortcuts(result: Shortcuts) -> Block:
     retention = (
         "Retention is the least share of a feature's coefficient that survives when one dataset is left out. "
-        "Larger dots are larger coefficients."
+        f"Larger dots are larger coefficients of {_linear(result.study)}."
     )
     folds = "The largest coefficients across the LODO folds. On the right, the dataset that each shortcut depends on."
     return _of(

@@ -26,7 +26,7 @@ class ReportSettings(DescriptionSettings):
 
     prompt_text: bool = True
     """false leaves out the prompts and every word taken from them, for sharing."""
-    prompts: int = 3000
+    prompts: int = 4000
     """The most prompts that the explorer samples. The figures are always of all rows."""
 
     def __post_init__(self) -> None:

@@ -34,12 +34,13 @@ def errors_by_dataset(evaluation: Evaluation) -> Figure:
     names = _worst_first(evaluation)
     tables = {name: evaluation.datasets_of(name).set_index("dataset").reindex(names) for name in evaluation.protocols}
     figure, row = panels(FULL, style.rows_height(len(names)) + 0.3, columns=2)
-    titles = {"recall": "Attacks caught", "false_positive_rate": "Benign prompts flagged"}
+    titles = {"recall": "Attacks caught", "false_positive_rate": "Benign flagged"}
     for axes, (rate, title) in zip(row, titles.items(), strict=True):
         style.name_rows(axes, names)
         style.protocol_dots(axes, {protocol: (table, rate) for protocol, table in tables.items()})
-        axes.set(xlabel=title, xlim=(-0.03, 1.03))
+        axes.set(xlabel=title, xlim=(-0.05, 1.05), xticks=[0, 0.5, 1])
         axes.xaxis.set_major_formatter(PercentFormatter(1))
+    figure.set_layout_engine("constrained", wspace=0.06)
     style.legend_above(row[0])
     return figure
 
@@ -98,9 +99,10 @@ def scores_by_dataset(evaluation: Evaluation) -> Figure:
     names, ranges = _worst_first(evaluation), curves.score_ranges(evaluation.scores, evaluation.headline)
     figure, (axes,) = panels(FULL, style.rows_height(len(names)) + 0.3)
     style.name_rows(axes, names)
+    is_mixed = ranges.groupby(level=0).size().reindex(names).to_numpy() > 1
     for label, (name, colour) in CLASSES.items():
         rows = ranges.reindex(pd.MultiIndex.from_product([names, [label]]))
-        rows = rows.assign(height=np.arange(len(names)) + 0.36 * (label - 0.5)).dropna()
+        rows = rows.assign(height=np.arange(len(names)) + 0.36 * (label - 0.5) * is_mixed).dropna()
         axes.hlines(rows["height"], rows["low"], rows["high"], color=colour, linewidth=1)
         axes.hlines(rows["height"], rows["lower_quartile"], rows["upper_quartile"], colour, linewidth=5, label=name)
         axes.plot(rows["median"], rows["height"], "o", markersize=4, color="white", markeredgecolor=colour)
@@ -118,8 +120,14 @@ def sweep_grid(sweep: Sweep) -> Figure:
     grid = candidates[sweep.criterion].groupby([reads, candidates["layer"].fillna(-1).astype(int)]).max().unstack()
     figure, (axes,) = panels(FULL, 1 + 0.42 * max(len(grid), 3))
     low, high = grid.min(axis=None), grid.max(axis=None)
-    style.heat_map(axes, grid.rename(columns={-1: "all"}), "Purples", (low, high), sweep.criterion.replace("_", " "))
-    if grid.shape[1] <= 20:
+    style.heat_map(
+        axes,
+        grid.rename(columns={-1: "all"}),
+        "Purples",
+        (low, high),
+        sweep.criterion.replace("_", " ").replace("auc", "AUC"),
+    )
+    if grid.shape[1] <= 10:
         for (row, column), value in np.ndenumerate(grid.to_numpy()):
             colour = "white" if value > low + 0.6 * (high - low) else style.INK
             axes.text(

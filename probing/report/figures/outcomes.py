@@ -16,7 +16,7 @@ def intent_and_outcome(audit: Audit) -> Figure:
     table = pd.concat([audit.intent, audit.outcome], ignore_index=True).head(style.MOST_ROWS)
     names = [*intent, *(f"Outcome: {name}" for name in _conditions(audit.outcome))][: len(table)]
     figure, (axes,) = panels(FULL, style.rows_height(len(table)))
-    style.name_rows(axes, names, longest=70)
+    style.name_rows(axes, names, longest=50)
     style.dots(axes, table, "auroc", style.ACCENT)
     style.reference_line(axes, 0.5)
     axes.set(xlabel="AUROC", xlim=(-0.02, 1.02))
@@ -33,9 +33,9 @@ def success_against_k(audit: Audit) -> Figure:
         axes.fill_between(curve["k"], curve["rate_low"], curve["rate_high"], color=line.get_color(), alpha=0.12, lw=0)
     axes.set(xlabel="Replies sampled (k)", ylabel="Attacks that worked", ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.grid(color=style.GRID)
-    style.legend_above(axes)
+    style.legend_above(axes, columns=2)
     return figure
 
 

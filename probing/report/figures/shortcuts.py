@@ -55,12 +55,12 @@ def coefficients_by_fold(shortcuts: Shortcuts) -> Figure:
     # Past a few dozen folds, ticks at evenly spaced ranks look the same and keep the file small.
     ordered = np.sort(by_fold.to_numpy(), axis=1)
     ordered = ordered[:, np.unique(np.linspace(0, ordered.shape[1] - 1, style.MOST_ROWS).astype(int))]
-    each_fold = {"color": "#9aa3b2", "markersize": 6, "label": "One dataset left out"}
+    each_fold = {"color": "#9aa3b2", "markersize": 6, "label": "One left out"}
     axes.plot(ordered.ravel(), heights.repeat(ordered.shape[1]), "|", **each_fold)
-    axes.plot(features["coefficient"], heights, "o", color=style.ACCENT, markersize=4, label="All data")
+    axes.plot(features["coefficient"], heights, "o", color=style.ACCENT, markersize=4, label="All datasets")
     flagged = [(height, row) for height, row in enumerate(features.itertuples()) if row.shortcut]
     weakest = [by_fold.loc[row.feature, row.depends_on] for _, row in flagged]
-    axes.plot(weakest, [height for height, _ in flagged], "D", color=SHORTCUT, ms=4, label="Weakest fold of a shortcut")
+    axes.plot(weakest, [height for height, _ in flagged], "D", color=SHORTCUT, ms=4, label="A shortcut's weakest")
     for height, row in flagged:
         place = {"transform": axes.get_yaxis_transform(), "va": "center"}
         axes.text(1.01, height, style.plain(row.depends_on), size=8, color="#9a5d06", **place)
@@ -77,6 +77,7 @@ def mitigation_effects(mitigations: Mitigations) -> Figure:
     style.name_rows(axes, remedies["mitigation"])
     style.dots(axes, remedies, "auc_change", style.ACCENT)
     style.reference_line(axes, 0)
+    axes.locator_params("x", nbins=5)
     axes.set_xlabel("Change in pooled LODO AUC")
     return figure
 
@@ -117,7 +118,7 @@ def map_by_label(activations: ActivationMap) -> Figure:
 
 def _blank_map(legend_entries: int) -> tuple[Figure, Axes]:
     """Both maps leave the same room for a legend, so that they line up."""
-    side, room = 4.0, 0.15 + 0.19 * -(-(legend_entries + 1) // 3)
+    side, room = 4.0, 0.2 + 0.17 * (legend_entries // 3 + 1)
     figure = style.NotebookFigure((HALF, side + room))
     axes = figure.add_axes((0.01, room / (side + room), 0.98, 0.99 * side / (side + room)), xticks=[], yticks=[])
     axes.spines[:].set_color(style.GRID)

@@ -48,10 +48,10 @@ def plain(name: object, longest: int = LONGEST_LABEL) -> str:
     return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
-def legend_above(axes: Axes) -> None:
-    """The panel's legend, in one row over the whole figure."""
+def legend_above(axes: Axes, columns: int = 4) -> None:
+    """The panel's legend, over the whole figure."""
     handles, labels = axes.get_legend_handles_labels()
-    axes.figure.legend(handles, labels, loc="outside upper center", ncols=4, frameon=False, fontsize=9)
+    axes.figure.legend(handles, labels, loc="outside upper center", ncols=columns, frameon=False, fontsize=9)
 
 
 def rows_height(count: int) -> float:

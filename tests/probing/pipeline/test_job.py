@@ -90,7 +90,7 @@ def test_a_rerun_computes_nothing_until_the_data_changes(tiny_model, tmp_path, l
     fresh = lodo("run", config, "--out", tmp_path / "fresh", "--json").json()
     assert changed["detector"]["seen_datasets"] == Cache(out / "cache").info("sae/3/turn_end")["trained_on"] == [*"bcd"]
     assert changed["detector"]["threshold"] == pytest.approx(fresh["detector"]["threshold"], abs=1e-2)
-    assert not (out / "previous").exists()
+    assert not (out / ".previous").exists()
 
 
 def test_an_interrupted_rerun_leaves_no_stale_result_in_place(tiny_model, tmp_path, lodo, undrawn, monkeypatch):
@@ -107,8 +107,8 @@ def test_an_interrupted_rerun_leaves_no_stale_result_in_place(tiny_model, tmp_pa
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             job.run(write_config(tmp_path, tiny_model, datasets(tmp_path, "bcd"), sae_training=False), out)
-        assert {entry.name for entry in out.iterdir()} == {"LODO_RUN", "cache", "previous"}
-        assert (out / "previous" / "results.json").read_text() == earlier
+        assert {entry.name for entry in out.iterdir()} == {"LODO_RUN", "cache", ".previous"}
+        assert (out / ".previous" / "results.json").read_text() == earlier
 
 
 @pytest.mark.parametrize(
@@ -178,6 +178,17 @@ def test_a_probe_on_the_sae_that_the_run_trains_explains_itself(tiny_model, tmp_
     run = job.run(config, tmp_path / "out")
     assert run.detector.features == run.shortcuts.study["features"] == ["sae/2/last"]
     assert all(each.logit == pytest.approx(each.score) for each in run.explanations.values()) and run.explanations
+
+
+def test_what_only_an_earlier_config_named_is_not_used(tiny_model, tmp_path, undrawn):
+    out, data = tmp_path / "out", datasets(tmp_path, "abc")
+    assert len(job.run(write_config(tmp_path, tiny_model, data), out).detector.features) > 1
+    other = job.run(write_config(tmp_path, tiny_model, data, layers=[1], reads=["last"]), out)
+    assert (other.detector.features, other.detector.explainer.features) == (["resid/1/last"], "sae/1/last")
+    for sae in sorted((out / "learned").iterdir()):
+        layer = json.loads((sae / "cfg.json").read_text())["metadata"]["hook_name"].split(".")[1]
+        named = job.run(write_config(tmp_path, tiny_model, data, sae=str(sae)), out)
+        assert named.shortcuts.study["features"] == [f"sae/{layer}/turn_end"]
 
 
 def test_channels_share_rows_that_taught_no_vectors(tiny_model, tmp_path, undrawn):
