@@ -27,13 +27,18 @@ def answer(evaluation: Evaluation | None, shortcuts: Shortcuts | None) -> list[s
     """What CV claims, what LODO shows, the worst datasets, the shortcuts, and whether the model was needed."""
     if evaluation is None:
         return []
-    sentences = [_claims(evaluation), _worst(evaluation), shortcuts and _shortcuts(shortcuts), _baseline(evaluation)]
+    errors = f"{_worst(evaluation)} {_at_threshold(evaluation)}".strip()
+    sentences = [_claims(evaluation), errors, shortcuts and _shortcuts(shortcuts), _baseline(evaluation)]
     return [sentence for sentence in sentences if sentence]
 
 
 def _claims(evaluation: Evaluation) -> str:
     aucs = {name: evaluation.figures[name]["pooled_auc"] for name in PROTOCOLS if name in evaluation.protocols}
-    sentences = [f"{PROTOCOLS[name]} an AUC of {auc}." for name, auc in aucs.items()]
+    undefined = "no AUC, because only one class could be scored"
+    sentences = [
+        f"{PROTOCOLS[name]} {undefined if np.isnan(auc.estimate) else f'an AUC of {auc}'}."
+        for name, auc in aucs.items()
+    ]
     if not np.isnan((wide := evaluation.figures_over_datasets[evaluation.headline]["pooled_auc"]).low):
         sentences.append(f"Another collection of datasets might give {wide.low:.2f} to {wide.high:.2f}.")
     return " ".join([*sentences, *evaluation.plan.impossible.values()])
@@ -47,6 +52,16 @@ def _worst(evaluation: Evaluation) -> str:
     named = [f"{row['dataset']} ({_errors(row)})" for _, row in worst.iterrows()]
     listed = " and ".join(filter(None, [", ".join(named[:-1]), named[-1]]))
     return f"At a probability of 0.5 it does worst on {listed}."
+
+
+def _at_threshold(evaluation: Evaluation) -> str:
+    rates, rule = evaluation.at_thresholds, evaluation.plan.settings
+    if rule.threshold == "fixed" or not rates or np.isnan(rates["balanced_accuracy"].estimate):
+        return ""
+    return (
+        f"With a threshold from {rule.describe()}, it catches {rates['recall'].estimate:.0%} of attacks "
+        f"and flags {rates['false_positive_rate'].estimate:.1%} of benign prompts in unseen datasets."
+    )
 
 
 def _errors(dataset: pd.Series) -> str:

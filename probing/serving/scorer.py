@@ -30,7 +30,7 @@ class Scorer:
     def __call__(self, prompts: list[Prompt]) -> list[dict[str, Any]]:
         """score, flagged, reason and attribution of each prompt. One that cannot be scored is flagged."""
         extracted, detector = self.extractor(prompts), self.detector
-        results = [
+        results: list[dict[str, Any]] = [
             {"score": None, "flagged": True, "reason": extracted.skipped.get(position), "attribution": None}
             for position in range(len(prompts))
         ]

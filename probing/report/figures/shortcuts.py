@@ -26,8 +26,8 @@ def retention_against_ratio(shortcuts: Shortcuts) -> Figure:
     figure, (axes,) = panels(FULL, 4.2)
     for is_shortcut, name, colour in ((False, "Stable", style.ACCENT), (True, "Shortcut", SHORTCUT)):
         rows = features["shortcut"] == is_shortcut
-        look = {"facecolor": (colour, 0.7), "edgecolor": "white", "label": f"{name} ({rows.sum()})"}
-        axes.scatter(across[rows], features["retention"][rows], sizes[rows], **look)
+        retention, label = features["retention"][rows], f"{name} ({rows.sum()})"
+        axes.scatter(across[rows], retention, sizes[rows], facecolor=(colour, 0.7), edgecolor="white", label=label)
     axes.axhline(rule.retention_cut, color=style.MUTED, linewidth=0.8, linestyle=(0, (3, 3)))
     axes.margins(y=0.15)
     axes.set(ylabel="Retention", xlabel="Cohen's d, malicious minus benign")
@@ -55,15 +55,14 @@ def coefficients_by_fold(shortcuts: Shortcuts) -> Figure:
     # Past a few dozen folds, ticks at evenly spaced ranks look the same and keep the file small.
     ordered = np.sort(by_fold.to_numpy(), axis=1)
     ordered = ordered[:, np.unique(np.linspace(0, ordered.shape[1] - 1, style.MOST_ROWS).astype(int))]
-    each_fold = {"color": "#9aa3b2", "markersize": 6, "label": "One left out"}
-    axes.plot(ordered.ravel(), heights.repeat(ordered.shape[1]), "|", **each_fold)
+    axes.plot(ordered.ravel(), heights.repeat(ordered.shape[1]), "|", color="#9aa3b2", label="One left out")
     axes.plot(features["coefficient"], heights, "o", color=style.ACCENT, markersize=4, label="All datasets")
     flagged = [(height, row) for height, row in enumerate(features.itertuples()) if row.shortcut]
     weakest = [by_fold.loc[row.feature, row.depends_on] for _, row in flagged]
     axes.plot(weakest, [height for height, _ in flagged], "D", color=SHORTCUT, ms=4, label="A shortcut's weakest")
     for height, row in flagged:
-        place = {"transform": axes.get_yaxis_transform(), "va": "center"}
-        axes.text(1.01, height, style.plain(row.depends_on), size=8, color="#9a5d06", **place)
+        name = style.plain(row.depends_on)
+        axes.text(1.01, height, name, transform=axes.get_yaxis_transform(), va="center", size=8, color="#9a5d06")
     style.reference_line(axes, 0)
     axes.set(xlabel="Coefficient (positive means malicious)", ylabel="Feature")
     style.legend_above(axes)
