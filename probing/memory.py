@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 
 import joblib
@@ -13,6 +12,7 @@ from sklearn.base import BaseEstimator
 from extract.atomic import atomic_folder
 from extract.errors import InputError
 from probing.probes.registry import load_probe, probe_name, save_probe
+from probing.version import VERSION
 
 FOLDER = "fits"
 
@@ -34,7 +34,7 @@ class FitMemory:
         except InputError:
             return solve(weights)
         params = {name: value for name, value in self._probe.get_params().items() if name != "device"}
-        question = joblib.hash((version("lodoprobe"), kind, params, self._evidence)).encode()
+        question = joblib.hash((VERSION, kind, params, self._evidence)).encode()
         keys = [xxhash.xxh3_128_hexdigest(question + column.astype(np.float32).tobytes()) for column in weights.T]
         probes = {key: self._recall(key) for key in keys}
         if missing := [key for key, probe in probes.items() if probe is None]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from cyclopts import App, Parameter
 
 from extract.errors import InputError
+from probing.version import VERSION
 
 # Each command is imported when it runs, which keeps `lodo --help` instant.
 COMMANDS = {
@@ -50,6 +51,7 @@ def build_app() -> App:
     """The command and its subcommands."""
     app = App(
         name="lodo",
+        version=VERSION,
         help="Probe a model's activations, and measure the probe on datasets it has never seen.",
         default_parameter=Parameter(negative_iterable=()),
         result_action="return_value",
