@@ -75,7 +75,8 @@ class Bench:
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             self.tuned(self.sample(50))
             seconds = {"tuned loop": self.tuned(self.chats), "cold": cold, "warm": warm}
-            if self.options.lmprobe:
+        if self.options.lmprobe:
+            with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
                 few, share = self._share(self.options.lmprobe)
                 peers.lmprobe_loop(self.stock, self.tokenizer, few[:16], self.layer)
                 seconds["lmprobe, scaled"] = (

@@ -58,3 +58,13 @@ def full_precision() -> Iterator[None]:
     finally:
         for backend, precision in lowered.items():
             backend.fp32_precision = precision
+
+
+@contextmanager
+def tensor_cores() -> Iterator[None]:
+    """Let a GPU multiply float32 matrices to three digits, which is thrice as fast, where the error is made good."""
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
+
+from probing.probes.placement import tensor_cores
 
 ROWS_PER_FEATURE = {"cpu": 3, "cuda": 16}
 LARGEST_SIDE = {"cpu": 6144, "cuda": 16384}
@@ -85,8 +88,15 @@ def _solver(matrix: Tensor, damping: float, cancels: bool = False) -> tuple[Call
     if matrix.is_cuda:
         # A GPU solves a triangle for a few vectors no faster than it inverts it, and then multiplies at once.
         identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
-        root = torch.linalg.solve_triangular(factor, identity, upper=False)
-        return lambda vectors: vectors @ root.T @ root, damping
+        rounding = nullcontext if cancels else tensor_cores
+        with rounding():
+            root = torch.linalg.solve_triangular(factor, identity, upper=False)
+
+        def multiply(vectors: Tensor) -> Tensor:
+            with rounding():
+                return vectors @ root.T @ root
+
+        return multiply, damping
 
     def solve(vectors: Tensor) -> Tensor:
         halfway = torch.linalg.solve_triangular(factor, vectors.T, upper=False)

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
+from probing.probes.placement import tensor_cores
+
 LINE_SEARCH_TRIALS = 12
 FLAT_ENOUGH = 0.3
 STALE_CURVATURE = 0.4
@@ -122,11 +124,15 @@ class _Search:
         """Move every fit to near the minimum along its L-BFGS direction."""
         self._refresh_if_stale()
         direction = self._direction()
-        change = self._wrongness(direction)
+        with tensor_cores():
+            change = self._wrongness(direction)
         length = self._line_search(direction, change)[:, None]
         move, previous = direction.mul_(length), self.gradient
         self.parameters += move
         self.wrongness.addcmul_(change, length)
+        # Tensor cores err in proportion to a move, so the early, large moves' errors are wiped out.
+        if change.is_cuda and self.steps > 1 and (self.steps + 1).bit_count() == 1:
+            self.wrongness = self._wrongness(self.parameters)
         self.gradient = self._gradient()
         self.gain *= length.clamp(0.1, 10)
         moved = self.design.relative_size(move[:, :-1], self.parameters[:, :-1], self.fits)
