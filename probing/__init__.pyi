@@ -24,6 +24,8 @@ from .evaluation.sweep import sweep as sweep
 from .overview import describe_data as describe_data
 from .pipeline.channels import compare_channels as compare_channels
 from .pipeline.job import run as run
+from .pipeline.result import Run as Run
+from .pipeline.settings import AttentionSettings as AttentionSettings
 from .pipeline.settings import RunSettings as RunSettings
 from .probes.columns import fit_columns as fit_columns
 from .probes.ensemble import EnsembleProbe as EnsembleProbe
@@ -36,6 +38,7 @@ from .probes.registry import load_probe as load_probe
 from .probes.registry import make_probe as make_probe
 from .probes.registry import save_probe as save_probe
 from .probes.trees import XGBoostProbe as XGBoostProbe
+from .report.settings import ReportSettings as ReportSettings
 from .results import Result as Result
 from .settings import EvaluationSettings as EvaluationSettings
 from .settings import MetricSettings as MetricSettings

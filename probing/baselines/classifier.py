@@ -1,6 +1,5 @@
 """Any Hugging Face text classifier, such as Prompt Guard, as a detector."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -66,12 +65,17 @@ class TextClassifier:
 
     def _windows(self, texts: list[str]) -> tuple[np.ndarray, list[list[int]]]:
         """The token ids of every window, and the position of the text that each is from."""
-        encoded = self.tokenizer(
-            texts, truncation=True, max_length=self.window, stride=self.window // 4, return_overflowing_tokens=True
-        )
-        filled = [bool(ids) for ids in encoded["input_ids"]]
-        owners = np.array(encoded["overflow_to_sample_mapping"])[filled]
-        return owners, list(itertools.compress(encoded["input_ids"], filled))
+        # Cut here, since some releases of tokenizers give too few windows with `return_overflowing_tokens`.
+        encoded = self.tokenizer(texts, return_special_tokens_mask=True, verbose=False)
+        owners, windows = [], []
+        for owner, (ids, added) in enumerate(zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True)):
+            own = np.flatnonzero(np.logical_not(added))
+            first, stop = (own[0], own[-1] + 1) if len(own) else (0, 0)
+            room, overlap = self.window - (len(ids) - (stop - first)), self.window // 4
+            for start in range(first, max(stop - overlap, first + 1), room - overlap) if ids else ():
+                owners.append(owner)
+                windows.append(ids[:first] + ids[start : min(start + room, stop)] + ids[stop:])
+        return np.array(owners, int), windows
 
     @torch.inference_mode()
     def _log_odds(self, windows: list[list[int]]) -> np.ndarray:
