@@ -1,6 +1,6 @@
 """What each part of the default detector is worth, with paired intervals over datasets.
 
-python benchmarks/ablation.py CACHE [--held-back DATASET,DATASET,...]
+python -m benchmarks.ablation CACHE [--held-back DATASET,DATASET,...]
 
 Rows of the table whose features the cache lacks are left out. docs/default-detector.md says how to cache them all.
 """

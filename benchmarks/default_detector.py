@@ -1,7 +1,7 @@
 """What the default detector costs.
 
-python benchmarks/default_detector.py scoring --data DATA [--shape 8b] [--prompts 2000]
-python benchmarks/default_detector.py fitting [--rows 100000] [--width 4096] [--features 8]
+python -m benchmarks.default_detector scoring --data DATA [--shape 8b] [--prompts 2000]
+python -m benchmarks.default_detector fitting [--rows 100000] [--width 4096] [--features 8]
 """
 
 import argparse
@@ -10,9 +10,9 @@ import time
 
 import numpy as np
 import torch
-from random_models import SHAPES, random_model
 from transformers import AutoTokenizer
 
+from benchmarks.random_models import SHAPES, random_model
 from extract.defaults import detector_features, detector_layers
 from extract.extractor import Extractor
 from extract.loading import Model

@@ -1,26 +1,18 @@
-"""How often the intervals cover the truth, and what the bootstrap and whole commands cost.
+"""How often the intervals cover the truth, and what the bootstrap costs.
 
-python benchmarks/evaluation.py coverage
-python benchmarks/evaluation.py bootstrap
-python benchmarks/evaluation.py commands --folder FOLDER --rows 100000 --width 4096
+python -m benchmarks.evaluation coverage
+python -m benchmarks.evaluation bootstrap
 """
 
 import argparse
-import os
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from multiprocessing import Process
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri
 
-from extract.cache.arrays import write_cache
-from extract.prompts.prompt import stored_form
 from probing.evaluation.scoreboard import Scoreboard, recall_name
 from probing.settings import MetricSettings
 
@@ -92,48 +84,11 @@ def time_bootstrap(options: argparse.Namespace) -> None:
     print(f"{len(table):,} rows, 10,000 replicates over groups and datasets: {time.process_time() - started:.1f} CPU s")
 
 
-def time_commands(options: argparse.Namespace) -> None:
-    """Synthetic features, and prompts of 150 words, through `lodo evaluate` and then `lodo train`."""
-    cache = options.folder / "cache"
-    if not cache.exists():
-        # In a process of its own, because a child's peak memory starts from its parent's.
-        writer = Process(target=_write_synthetic_cache, args=(cache, options.rows, options.width))
-        writer.start()
-        writer.join()
-    for command in (
-        ["evaluate", cache, "--replicates", "10000"],
-        ["train", cache, "--out", options.folder / "detector"],
-    ):
-        started = time.perf_counter()
-        child = subprocess.Popen([sys.executable, "-m", "probing.cli", *command], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(child.pid, 0)
-        print(
-            f"{command[0]}: exit {status}, {time.perf_counter() - started:.0f} s, "
-            f"{usage.ru_utime + usage.ru_stime:.0f} CPU s, {usage.ru_maxrss / 2**20:.1f} GiB"
-        )
-
-
-def _write_synthetic_cache(path: Path, count: int, width: int) -> None:
-    random = np.random.default_rng(0)
-    dataset = np.arange(count) % len(PAPER_SHARES)
-    label = (random.random(count) < np.array(PAPER_SHARES)[dataset]).astype(int)
-    X = random.standard_normal((count, width), dtype=np.float32)
-    for source, style in enumerate(random.standard_normal((len(PAPER_SHARES), width), dtype=np.float32)):
-        X[source :: len(PAPER_SHARES)] += 0.1 * style
-    X[:, 0] += 2 * label
-    words = np.array([f"w{rank}" for rank in range(50_000)], dtype=object)
-    prompts = [stored_form(" ".join(words[random.zipf(1.2, 150) % len(words)])) for _ in range(count)]
-    write_cache(path, pd.DataFrame({"dataset": dataset, "label": label, "prompt": prompts}), {"resid/31/turn_end": X})
-
-
 def main() -> None:
-    tasks: dict[str, Callable] = {"coverage": show_coverage, "bootstrap": time_bootstrap, "commands": time_commands}
+    tasks: dict[str, Callable] = {"coverage": show_coverage, "bootstrap": time_bootstrap}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--trials", type=int, default=400)
-    parser.add_argument("--folder", type=Path, default=Path("runs/benchmark"))
-    parser.add_argument("--rows", type=int, default=100_000)
-    parser.add_argument("--width", type=int, default=4096)
     options = parser.parse_args()
     tasks[options.task](options)
 

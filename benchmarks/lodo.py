@@ -1,8 +1,8 @@
 """Time every LODO fit of the logistic probe beside scikit-learn at its best, and compare the objectives reached.
 
-python benchmarks/lodo.py dense --device cuda
-python benchmarks/lodo.py sparse --active 1000
-python benchmarks/lodo.py cache --path CACHE --features resid/29/turn_end
+python -m benchmarks.lodo dense --device cuda
+python -m benchmarks.lodo sparse --active 1000
+python -m benchmarks.lodo cache --path CACHE --features resid/29/turn_end
 """
 
 import argparse

@@ -5,14 +5,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 SHAPES = {
     "8b": ("llama", 32, 4096, 14336, 32, 8, 128256),  # Llama-3.1-8B
+    "1b": ("llama", 16, 2048, 8192, 32, 8, 128256),  # Llama-3.2-1B
     "0.5b": ("qwen2", 24, 896, 4864, 14, 2, 151936),  # Qwen2.5-0.5B
     "135m": ("llama", 30, 576, 1536, 9, 3, 49152),  # SmolLM2-135M
     "toy": ("llama", 2, 32, 64, 2, 1, 49152),
 }
 
 
-def random_model(shape: str, device: str) -> PreTrainedModel:
-    """In bfloat16 on a GPU and float32 on a CPU."""
+def random_model(shape: str, device: str, **changes: int) -> PreTrainedModel:
+    """In bfloat16 on a GPU and float32 on a CPU. `changes` are to its config."""
     family, blocks, width, inner, heads, key_heads, vocabulary = SHAPES[shape]
     config = AutoConfig.for_model(
         family,
@@ -24,6 +25,7 @@ def random_model(shape: str, device: str) -> PreTrainedModel:
         vocab_size=vocabulary,
         max_position_embeddings=131072,
     )
+    config.update(changes)
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32 if device == "cpu" else torch.bfloat16)

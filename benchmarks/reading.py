@@ -1,4 +1,4 @@
-"""CPU time and peak memory of streaming JSON Lines prompts: python benchmarks/reading.py ROWS"""
+"""CPU time and peak memory of streaming JSON Lines prompts: python -m benchmarks.reading ROWS"""
 
 import json
 import resource

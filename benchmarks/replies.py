@@ -1,6 +1,6 @@
 """Time k sampled replies to each prompt, beside batched `generate` called once per sample.
 
-python benchmarks/replies.py --data DATA --tokenizer FOLDER --shape 8b
+python -m benchmarks.replies --data DATA --tokenizer FOLDER --shape 8b
 
 The weights are random, so no reply ends early and both sides make the same number of tokens.
 """
@@ -15,9 +15,10 @@ from typing import Any
 
 import pandas as pd
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoTokenizer
 
-from extract.devices import pick_device, pick_dtype
+from benchmarks.random_models import SHAPES, random_model
+from extract.devices import pick_device
 from extract.loading import Model
 from extract.prompts.loading import read_prompts
 from extract.prompts.prompt import Prompt
@@ -25,19 +26,6 @@ from extract.replies.sampling import sample_replies
 from extract.replies.settings import SampleSettings
 from extract.replies.stepping import grouped_attention
 from extract.replies.store import ReplyStore
-
-FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-SHAPES = {"8b": (4096, 14336, 32, 32, 8), "1b": (2048, 8192, 16, 32, 8), "tiny": (64, 128, 2, 4, 2)}
-
-
-def random_model(shape: str, tokenizer: Any, device: torch.device) -> Model:
-    sizes = dict(zip(FIELDS, SHAPES[shape], strict=True))
-    config = LlamaConfig(
-        **sizes, vocab_size=len(tokenizer), max_position_embeddings=32_768, eos_token_id=tokenizer.eos_token_id
-    )
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, pick_dtype("auto", device)))
-    return Model.of((model.eval(), tokenizer))
 
 
 @torch.inference_mode()
@@ -90,9 +78,9 @@ def main() -> None:
 
     device = pick_device()
     torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew at every step, which would only slow the baseline.
-    model = random_model(
-        arguments.shape, AutoTokenizer.from_pretrained(arguments.tokenizer, padding_side="left"), device
-    )
+    tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer, padding_side="left")
+    sizes = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    model = Model.of((random_model(arguments.shape, device.type, **sizes), tokenizer))
     rows = read_prompts(arguments.data).drop_duplicates("prompt").sample(arguments.prompts, random_state=0)
     settings = SampleSettings(k=arguments.k, max_new_tokens=arguments.new_tokens, batch_tokens=arguments.batch_tokens)
     warm_up = SampleSettings(k=2, max_new_tokens=4)

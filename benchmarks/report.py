@@ -1,6 +1,6 @@
 """The time to draw a report, and its size, for many long synthetic prompts and a wide SAE.
 
-python benchmarks/report.py --rows 100000 --out report.html
+python -m benchmarks.report --rows 100000 --out report.html
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """How often planted shortcuts are found, and how often planted true features are flagged, in simulation.
 
-python benchmarks/shortcut_rates.py [--runs 20] [--scenario NAME]...
+python -m benchmarks.shortcut_rates [--runs 20] [--scenario NAME]...
 """
 
 import argparse
