@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ import yaml
 
 from extract.access import check_access
 from extract.atomic import atomic_file, atomic_folder, claim_folder
-from extract.config import MODEL_FIELDS, data_entries, read_yaml, resolved
+from extract.config import data_entries, read_yaml, resolved
 from extract.errors import InputError
 from extract.prompts.hub import check_dataset
 from extract.prompts.loading import stream_prompts
@@ -26,31 +26,44 @@ logger = logging.getLogger(__name__)
 
 HEADER = "# Written by `lodo fetch`, which replaces this file when it runs again.\n"
 MARKER = "FETCHED"
+SCORING_FIELDS = ("classifier", "guard", "judge", "scorer")
+_NAMED_MODEL = re.compile(r"^(labels:.*|tool_call:.*|classifier:|guard:|rubric:)?([^=]*)(.*)$", re.DOTALL)
+"""What comes before a model's name, the name, and the labels after it."""
 _SAE_RELEASE = re.compile(r"(?P<label>[\w-]+=)?(?P<release>[^:]{2,}):(?P<id>.+)")
 
 
-def fetch(config_path: str | Path) -> Path:
+def fetch(config_path: str | Path, section_data: Mapping[str, Sequence[str | Source]], scorer: str | None) -> Path:
     """Download a config's models, SAEs and datasets, and give the path of its pinned copy, NAME.pinned.yaml.
 
     Models go to the Hugging Face cache. SAEs, and the rows drawn from each dataset, go to the folder NAME.pinned.
+    `section_data` is the `data` of each section that has its own, and `scorer` the model that compares replies.
     """
     path = Path(config_path)
     config = read_yaml(path)
     pinned_path, store = path.with_suffix(".pinned.yaml"), path.with_suffix(".pinned")
-    sources = [source for entry in data_entries(path) for source in expanded(entry)]
+    sources = {
+        section: [source for entry in entries for source in expanded(entry)]
+        for section, entries in {"": data_entries(path), **section_data}.items()
+    }
     _check_outputs(pinned_path, store)
-    models = _hub_models(config, path.parent)
-    _check_everything(models, sources)
+    if scorer:
+        config["outcomes"]["detect"] = config["outcomes"].get("detect", {}) | {"scorer": scorer}
+    readers = [reader for reader in _readers(config) if _is_on_hub(reader["model"], path.parent)]
+    read = [ModelSettings(reader["model"], reader.get("revision")) for reader in readers]
+    named = (_NAMED_MODEL.findall(text)[0][1] for text in _texts(config, SCORING_FIELDS))
+    scoring = [ModelSettings(name) for name in dict.fromkeys(named) if "/" in name and _is_on_hub(name, path.parent)]
+    _check_everything(read + scoring, [source for group in sources.values() for source in group])
 
     store.mkdir(exist_ok=True)
     (store / MARKER).write_text(f"What `lodo fetch` downloaded for {pinned_path.name}.\n", "utf-8")
-    pinned = config | {"data": [_pinned_source(source, store) for source in sources]}
-    pinned = _rewritten(pinned, ("sae",), partial(_pinned_sae, store=store))
-    snapshots = {model.model: _download_model(model) for model in models}
-    pinned = _rewritten(pinned, MODEL_FIELDS, lambda name: str(snapshots.get(name, name)))
-    if (model := config.get("model")) in list(snapshots):
+    for section, group in sources.items():
+        (config[section] if section else config)["data"] = [_pinned_source(source, store) for source in group]
+    for reader, model in zip(readers, read, strict=True):
         # By name, not by folder, so that caches and detectors record a model that other machines can find.
-        pinned |= {"model": model, "revision": snapshots[model].name}
+        reader["revision"] = _download_model(model).name
+    folders = {model.model: str(_download_model(model)) for model in scoring}
+    pinned = _rewritten(config, SCORING_FIELDS, partial(_with_folder, folders=folders))
+    pinned = _rewritten(pinned, ("sae",), partial(_pinned_sae, store=store))
     with atomic_file(pinned_path) as scratch:
         scratch.write_text(HEADER + yaml.safe_dump(pinned, sort_keys=False, allow_unicode=True), "utf-8")
     return pinned_path
@@ -62,13 +75,22 @@ def _check_outputs(pinned_path: Path, store: Path) -> None:
         raise InputError(f"{pinned_path} exists and was not written by `lodo fetch`. Move it away.")
 
 
-def _hub_models(config: dict[str, Any], folder: Path) -> list[ModelSettings]:
-    """The run's own model, and any classifier, guard or judge, unless it is a folder."""
-    return [
-        ModelSettings(name, config.get("revision") if name == config.get("model") else None)
-        for name in dict.fromkeys(_texts(config, MODEL_FIELDS))
-        if ("/" in name or name == config.get("model")) and not (folder / resolved(name, "model", folder)).exists()
-    ]
+def _readers(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The parts of the config that have a `model` and may have a `revision`: itself, and each outcome target."""
+    if not (outcomes := config.get("outcomes")):
+        return [config]
+    targets = outcomes["targets"] if isinstance(outcomes["targets"], list) else [outcomes["targets"]]
+    outcomes["targets"] = [target if isinstance(target, dict) else {"model": target} for target in targets]
+    return [config, *outcomes["targets"]]
+
+
+def _is_on_hub(model: str, folder: Path) -> bool:
+    return not (folder / resolved(model, "model", folder)).exists()
+
+
+def _with_folder(text: str, folders: dict[str, str]) -> str:
+    kind, model, labels = _NAMED_MODEL.findall(text)[0]
+    return kind + folders.get(model, model) + labels
 
 
 def _check_everything(models: list[ModelSettings], sources: list[Source]) -> None:

@@ -15,10 +15,15 @@ def fetch(config: Path, /) -> None:
     Args:
         config: A run's YAML file.
     """
-    load_config(config, RunSettings)
+    settings = load_config(config, RunSettings)
+    sections = {"attention": settings.attention, "outcomes": settings.outcomes}
+    section_data = {name: section.data for name, section in sections.items() if section and section.data}
+    detect = settings.outcomes.detect if settings.outcomes else None
 
     from extract import fetch as fetching
 
-    pinned = fetching.fetch(config)
+    pinned = fetching.fetch(
+        config, section_data, detect.scorer if detect and "inconsistency" in detect.detectors else None
+    )
     logger.info("On the compute node, with the same HF_HOME: HF_HUB_OFFLINE=1 lodo run %s --out DIR", pinned)
     print(pinned)

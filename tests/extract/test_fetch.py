@@ -16,9 +16,12 @@ from extract.errors import InputError
 from extract.job import fill_cache
 from extract.prompts.loading import read_prompts, stream_prompts
 from extract.prompts.sample import SAMPLE
+from extract.settings import ModelSettings
+from probing.pipeline.settings import RunSettings
 from tests.extract.test_config import Run
 
 COMMIT = "c0ffee".ljust(40, "0")
+SNAPSHOT = f"hub/models--owner--tiny/snapshots/{COMMIT}"
 CONFIG = {
     "model": "owner/tiny",
     "layers": [0],
@@ -49,7 +52,7 @@ def hub(monkeypatch, tmp_path, tiny_model):
         raise refusal(errors.GatedRepoError, 403)
 
     def snapshot_download(name, **_):
-        return shutil.copytree(tiny_model, tmp_path / "hub/models--owner--tiny/snapshots" / COMMIT, dirs_exist_ok=True)
+        return shutil.copytree(tiny_model, tmp_path / SNAPSHOT, dirs_exist_ok=True)
 
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(huggingface_hub, "repo_info", repo_info)
@@ -86,6 +89,21 @@ def test_a_fetched_config_runs_with_the_network_off(lodo, hub, monkeypatch, tmp_
     assert (cache.identity.model, cache.identity.revision, run.data[1].revision) == ("owner/tiny", COMMIT, COMMIT)
     assert len(cache.features("resid/0/last")) == 36 + 20
     pd.testing.assert_frame_equal(read_prompts(run.data), online)
+
+
+def test_the_sections_data_targets_and_judges_are_pinned_too(lodo, hub, monkeypatch, tmp_path):
+    (tmp_path / "by").mkdir()
+    judges = ["refusal", "classifier:owner/judge=SAFE", "labels:by/people.csv"]
+    outcomes = {"data": [{"path": "owner/goals", "sample": 7}], "targets": "owner/tiny", "judging": {"judge": judges}}
+    attention = {"data": [{"path": "owner/teachers", "sample": 9}]}
+    assert lodo("fetch", write_config(tmp_path, attention=attention, outcomes=outcomes)).code == 0
+
+    cut_the_network(hub, monkeypatch)
+    run, snapshot = load_config(tmp_path / "run.pinned.yaml", RunSettings), tmp_path / SNAPSHOT
+    assert (len(read_prompts(run.outcomes.data)), len(read_prompts(run.attention.data))) == (7, 9)
+    assert run.outcomes.targets == (ModelSettings("owner/tiny", COMMIT),)
+    assert run.outcomes.judging.judge == ("refusal", f"classifier:{snapshot}=SAFE", "labels:by/people.csv")
+    assert run.outcomes.detect.scorer == str(snapshot)
 
 
 def test_a_published_sae_is_pinned_as_a_folder(lodo, hub, tmp_path):

@@ -192,16 +192,18 @@ def test_what_only_an_earlier_config_named_is_not_used(tiny_model, tmp_path, und
 
 
 def test_channels_share_rows_that_taught_no_vectors(tiny_model, tmp_path, undrawn):
-    def compared(teacher):
-        attention = {"datasets": [teacher], "learning": {"steps": 1, "heads": 2}}
+    def compared(**teachers):
+        attention = {**teachers, "learning": {"steps": 1, "heads": 2}}
         keys = {"attention": attention, "sae_training": False, "evaluation": {"replicates": 100, "cv_folds": 2}}
         return job.run(
             write_config(tmp_path, tiny_model, datasets(tmp_path, "abc"), **keys), tmp_path / "out"
         ).attention
 
-    channels = compared("a")
+    channels = compared(datasets=["a"])
     expected = ["aap", "aap:heads", "random", "rare", "passive", "system", "refusal", "3/turn_end"]
     assert [name.partition("/")[2] for name in channels.comparison["channel"]] == expected
     assert set(channels.scores["dataset"]) == {"b", "c"}
     assert np.isfinite(channels.comparison[["cv_auc", "lodo_auc"]]).all(axis=None)
-    assert set(compared("b").scores["dataset"]) == {"a", "c"}
+    assert set(compared(datasets=["b"]).scores["dataset"]) == {"a", "c"}
+    separate = compared(data=list(map(str, datasets(tmp_path, "t"))))
+    assert set(separate.scores["dataset"]) == {"a", "b", "c"}
