@@ -74,7 +74,7 @@ def place(model: Module, device: torch.device) -> Module:
         return model.to(device)
     # Under a launcher, the other cards are other workers'.
     cards = [device.index] if "LOCAL_RANK" in os.environ else range(torch.cuda.device_count())
-    room = {card: int(WEIGHT_SHARE * torch.cuda.mem_get_info(card)[0]) for card in cards}
+    room: dict[int | str, int] = {card: int(WEIGHT_SHARE * torch.cuda.mem_get_info(card)[0]) for card in cards}
     return spread(model, {**room, "cpu": size * 2})
 
 

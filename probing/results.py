@@ -80,7 +80,7 @@ def cell_text(value: object) -> str:
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return "-"
     if isinstance(value, float | np.floating):
-        return f"{value:.2g}" if 0 < abs(value) < 1e-3 else f"{value:.3f}"
+        return f"{value:.2g}" if 0 < abs(float(value)) < 1e-3 else f"{value:.3f}"
     return str(value)
 
 

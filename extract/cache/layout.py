@@ -5,6 +5,7 @@ Dense rows are `values` (prompts, width). Ragged rows add `lengths` (prompts,), 
 """
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -12,7 +13,7 @@ from scipy import sparse
 from extract.cache.hdf5 import widen
 
 Arrays = dict[str, np.ndarray]
-Features = np.ndarray | sparse.csr_matrix | list[np.ndarray]
+Features: TypeAlias = np.ndarray | sparse.csr_matrix | list[np.ndarray]
 
 PER_PROMPT = ("lengths", "errors")
 """The arrays that have one entry a prompt even when the rows are ragged."""

@@ -49,7 +49,7 @@ SAVED = {
     "lines.json": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
     "array.jsonl": json.dumps(RECORDS, indent=2),
     "wrapped.json": json.dumps({"version": 2, "data": RECORDS}),
-    "zipped.jsonl.gz": gzip.compress(LINES.encode()),
+    "zipped.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
     "table.parquet": pd.DataFrame(RECORDS).to_parquet(),
 }
 
@@ -89,7 +89,7 @@ def test_another_encoding_is_named_as_the_cause_and_read_once_given(tmp_path, en
         ("a.json", '[{"text": "a"},', "cut short"),
         ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "more follows"),
         ("a.parquet", "text,label\n", "cannot be read as Parquet"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "not a whole gzip file"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "not a whole gzip file"),
         ("a.xlsx", "PK", "CSV UTF-8"),
     ],
 )
@@ -136,13 +136,13 @@ for path in sorted(Path(sys.argv[1]).iterdir()):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap is Linux's")
 def test_input_past_the_limits_is_refused_under_a_memory_cap(tmp_path):
-    gigabyte = gzip.compress(b"a" * 10**7) * 100
+    gigabyte = gzip.compress(b"a" * 10**7, mtime=0) * 100
     files = {
         "deep.jsonl": b'{"text": "a", "extra": ' + b"[" * 100_000,
         "deep_cell.csv": b"messages\n" + b"[" * 100_000,
         "deep_extra.jsonl": b'{"text": "a", "extra": ' + b"[" * 65 + b"]" * 65 + b"}",
-        "endless.csv.gz": gzip.compress(b"text\n") + gigabyte,
-        "endless.jsonl.gz": gzip.compress(b'{"text": "') + gigabyte,
+        "endless.csv.gz": gzip.compress(b"text\n", mtime=0) + gigabyte,
+        "endless.jsonl.gz": gzip.compress(b'{"text": "', mtime=0) + gigabyte,
         "long.jsonl": json.dumps({"text": "a" * 2_000_001}).encode(),
         "long.parquet": pd.DataFrame({"text": ["a" * 40_000_000]}).to_parquet(),
         "open_quote.csv": b'text\n"' + (b"a" * 999 + b"\n") * 9_000,
