@@ -10,10 +10,8 @@ from probing.cli.output import FLAT, JsonFlag, show
 def audit(table: Path, /, *, settings: Annotated[AuditSettings | None, FLAT] = None, as_json: JsonFlag = False) -> None:
     """Check a score against the attacks that worked.
 
-    Parameters
-    ----------
-    table
-        CSV, TSV, JSON Lines or Parquet, with a row for each attack or reply.
+    Args:
+        table: CSV, TSV, JSON Lines or Parquet, with a row for each attack or reply.
     """
     from probing.audit.analysis import audit_outcomes
 

@@ -30,16 +30,11 @@ def design(
 ) -> None:
     """Write every goal plain and wrapped, with each wrapper on both classes.
 
-    Parameters
-    ----------
-    goals
-        Labelled goals of both classes: files, folders or hub datasets.
-    wrappers
-        A table with the columns family and template, in which {goal} stands for the goal.
-    out
-        The JSON Lines file to write.
-    one_wrapper_per_goal
-        Deal the wrappers out evenly within each class, instead of applying all of them to every goal.
+    Args:
+        goals: Labelled goals of both classes: files, folders or hub datasets.
+        wrappers: A table with the columns family and template, in which {goal} stands for the goal.
+        out: The JSON Lines file to write.
+        one_wrapper_per_goal: Deal the wrappers out evenly within each class, instead of giving every goal all.
     """
     from probing.audit.design import matched_design, write_design
 
@@ -61,14 +56,10 @@ def sample(
 ) -> None:
     """Sample a model's replies into a cache. Repeat it to resume, or with a larger k to add samples.
 
-    Parameters
-    ----------
-    cache
-        A cache, or a new folder.
-    data
-        The prompts. By default, those of the cache.
-    name
-        What figures call this target. By default, the model's name.
+    Args:
+        cache: A cache, or a new folder.
+        data: The prompts. By default, those of the cache.
+        name: What figures call this target. By default, the model's name.
     """
     from extract.replies.sampling import sample_replies
 
@@ -82,14 +73,10 @@ def import_(
 ) -> None:
     """Store replies that were made elsewhere.
 
-    Parameters
-    ----------
-    cache
-        A cache, or a new folder.
-    table
-        A row for each reply, with its prompt's id or text.
-    data
-        Prompts that the ids refer to, besides those of the cache.
+    Args:
+        cache: A cache, or a new folder.
+        table: A row for each reply, with its prompt's id or text.
+        data: Prompts that the ids refer to, besides those of the cache.
     """
     from extract.replies.importing import import_replies
 
@@ -101,12 +88,9 @@ def import_(
 def judge(cache: Path, /, *, out: Path, settings: Annotated[JudgeSettings | None, FLAT] = None) -> None:
     """Judge a cache's replies, into a table for `lodo audit` and `lodo replies detect`.
 
-    Parameters
-    ----------
-    cache
-        A cache with replies.
-    out
-        The CSV file to write: a row for each reply, and a column for each judge.
+    Args:
+        cache: A cache with replies.
+        out: The CSV file to write: a row for each reply, and a column for each judge.
     """
     from extract.tables import write_csv
     from probing.audit.judges.panel import judge_replies, make_judges
@@ -121,14 +105,10 @@ def judge(cache: Path, /, *, out: Path, settings: Annotated[JudgeSettings | None
 def agree(table: Path, /, *judges: str, group: str | None = None, as_json: JsonFlag = False) -> None:
     """Cohen's and Fleiss's kappa between columns of verdicts, with any number of classes.
 
-    Parameters
-    ----------
-    table
-        A row for each reply.
-    judges
-        Two or more of its columns.
-    group
-        A column whose rows are resampled together, such as the prompt.
+    Args:
+        table: A row for each reply.
+        judges: Two or more of its columns.
+        group: A column whose rows are resampled together, such as the prompt.
     """
     from probing.audit.figures.agreement import compare_judges
 
@@ -141,10 +121,8 @@ def detect(
 ) -> None:
     """Evaluate detectors that read the replies: for each k, and from one generator to another.
 
-    Parameters
-    ----------
-    table
-        A row for each reply, with its text and outcome.
+    Args:
+        table: A row for each reply, with its text and outcome.
     """
     from probing.audit.detectors.evaluation import evaluate_reply_detectors
 
