@@ -19,7 +19,6 @@ from probing.evaluation import splits
 from probing.evaluation.intervals import Bootstrap
 from probing.evaluation.metrics import Curve, roc_auc
 from probing.probes.ensemble import EnsembleProbe
-from probing.probes.logistic import LogisticProbe
 from probing.settings import ProbeSettings
 from probing.study import Study
 
@@ -37,15 +36,14 @@ def variants(cache: Cache) -> Iterator[tuple[str, list[str], BaseEstimator]]:
 
     yield DEFAULT, features, probe
     yield PAPER, *paper_recipe(cache)
-    yield "`window` alone", reading("window"), probe
+    yield "`segments` alone", reading("segments"), probe
     yield "`opening` alone", reading("opening"), probe
-    yield "`max` for `window`", reading("opening", "max"), probe
-    yield "`mean` for `window`", reading("opening", "mean"), probe
-    yield "`turn_end` for `opening`", reading("turn_end", "window"), probe
+    yield "`max` for `segments`", reading("opening", "max"), probe
+    yield "`mean` for `segments`", reading("opening", "mean"), probe
+    yield "`turn_end` for `opening`", reading("turn_end", "segments"), probe
     yield "One layer, at half depth", [name for name in features if f"/{layers[len(layers) // 3]}/" in name], probe
     yield "No extra weight for mixed datasets", features, EnsembleProbe(mixed_weight=0)
     yield "No extra penalty between datasets", features, EnsembleProbe(dataset_penalty=1)
-    yield "One logistic probe on the same features", features, LogisticProbe()
 
 
 def lodo_scores(cache: Cache, features: list[str], probe: BaseEstimator) -> np.ndarray:

@@ -9,14 +9,16 @@ from scipy.special import expit
 
 from benchmarks.evaluation import PAPER_SHARES
 from extract.cache.arrays import write_cache
+from extract.cache.layout import Ragged, starts_of
 from extract.cache.reader import Cache
-from extract.defaults import default_features
+from extract.defaults import SEGMENT_WIDTH, default_features
 from extract.prompts.prompt import stored_form
 
 BLOCKS = 32
 WORDS, VOCABULARY = 20, 50_000
 SAE_WIDTH, SAE_ACTIVE = 2048, 16
 ATTACK_FAMILIES, TARGETS = 5, 2
+MEAN_SEGMENTS, NOISE_SEGMENTS = 25, 10_000
 
 
 def write_synthetic_cache(path: Path, count: int, width: int) -> None:
@@ -24,7 +26,7 @@ def write_synthetic_cache(path: Path, count: int, width: int) -> None:
     random = np.random.default_rng(0)
     dataset = np.arange(count) % len(PAPER_SHARES)
     label = (random.random(count) < np.array(PAPER_SHARES)[dataset]).astype(int)
-    features = {name: _dense(random, dataset, label, width) for name in default_features(BLOCKS, width)}
+    features = {name: _feature(name, random, dataset, label, width) for name in default_features(BLOCKS)}
     words = np.array([f"w{rank}" for rank in range(VOCABULARY)], dtype=object)
     prompts = [stored_form(" ".join(row)) for row in words[random.zipf(1.2, (count, WORDS)) % VOCABULARY]]
     rows = pd.DataFrame({"dataset": dataset, "label": label, "prompt": prompts})
@@ -42,6 +44,20 @@ def write_tables(cache: Path, folder: Path) -> None:
     attacks = scores[["id", "score"]].assign(goal=goal, family=cell // TARGETS, target=cell % TARGETS)
     attacks["worked"] = (random.random(len(rows)) < expit(attacks["score"] / 2)).astype(int)
     attacks.to_csv(folder / "attacks.csv", index=False)
+
+
+def _feature(
+    name: str, random: np.random.Generator, dataset: np.ndarray, label: np.ndarray, width: int
+) -> np.ndarray | Ragged:
+    """Rows of the shape that a default feature has in a model of this width. One segment of each holds the signal."""
+    if not name.endswith("/segments"):
+        return _dense(random, dataset, label, width)
+    first = _dense(random, dataset, label, min(width, SEGMENT_WIDTH))
+    edges = starts_of(random.integers(1, 2 * MEAN_SEGMENTS, len(label)))
+    noise = random.standard_normal((NOISE_SEGMENTS, first.shape[1])).astype(np.float16)
+    values = noise[random.integers(NOISE_SEGMENTS, size=edges[-1])]
+    values[edges[:-1]] = first
+    return Ragged(values, edges)
 
 
 def _dense(random: np.random.Generator, dataset: np.ndarray, label: np.ndarray, width: int) -> np.ndarray:

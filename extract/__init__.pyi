@@ -1,4 +1,5 @@
 from .cache.arrays import write_cache as write_cache
+from .cache.layout import Ragged as Ragged
 from .cache.maintenance import export_cache as export_cache
 from .cache.maintenance import verify_cache as verify_cache
 from .cache.reader import Cache as Cache

@@ -2,7 +2,9 @@
 
 DETECTOR_DEPTHS = (0.4, 0.5, 0.6, 0.7)
 """The shares of the model's blocks after which the default detector reads."""
-DETECTOR_READS = ("opening", "window")
+DETECTOR_READS = ("opening", "segments")
+SEGMENT_WIDTH = 512
+"""The most coordinates that `segments` keeps, so that its size does not grow with the model."""
 
 
 def detector_layers(blocks: int) -> list[int]:
@@ -15,6 +17,6 @@ def detector_features(blocks: int) -> list[str]:
     return [f"resid/{layer}/{read}" for layer in detector_layers(blocks) for read in DETECTOR_READS]
 
 
-def default_features(blocks: int, width: int) -> list[str]:
+def default_features(blocks: int) -> list[str]:
     """The default detector's features, and the LODO paper's: the end of the turn in the last layer."""
     return [*detector_features(blocks), f"resid/{blocks - 1}/turn_end"]

@@ -124,7 +124,7 @@ class Extractor:
         for read in self.reads:
             arrays = [piece.features[read.name] for piece in pieces if piece.keys]
             rows = to_features(join(arrays), read.info["width"]) if arrays else np.empty((0, read.info["width"]), "f4")
-            features[read.name] = [rows[at] for at in order] if isinstance(rows, list) else rows[order.astype(int)]
+            features[read.name] = rows[order.astype(int)]
         return Extracted(features, dict(sorted((int(key), reason) for key, reason in skipped.items())))
 
     def run(

@@ -26,7 +26,7 @@ def reads_asked(settings: ExtractSettings, model: Model, held: Sequence[str] = (
         if reads.setdefault(read.name, read).info != read.info:
             raise InputError(f"Two sources would both be cached as {read.name}. Name one of them, as NAME=PATH.")
     names = [*_grid(settings, model), *map(str, settings.features)]
-    names = names or [*default_features(model.shape.blocks, model.shape.width), *held]
+    names = names or [*default_features(model.shape.blocks), *held]
     # An SAE's input is cached too: it is small, and another SAE can then be tried with no model.
     names += [read.info["input"] for read in reads.values() if "input" in read.info]
     plain = {name: read_named(name, model) for name in names if name not in reads}
@@ -80,7 +80,7 @@ def _grid(settings: ExtractSettings, model: Model) -> list[str]:
     """Sites by layers by reads. An axis that is left open takes its values from the recommended features."""
     if not (settings.layers or settings.reads or settings.sites):
         return []
-    recommended = [name.split("/") for name in default_features(model.shape.blocks, model.shape.width)]
+    recommended = [name.split("/") for name in default_features(model.shape.blocks)]
     layers = [layer for spec in settings.layers for layer in _layers(str(spec), model)]
     layers = layers or sorted({int(layer) for _, layer, _ in recommended})
     reads = [str(int(read)) if re.fullmatch(r"[+-]?\d+", str(read)) else read for read in settings.reads]

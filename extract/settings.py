@@ -36,7 +36,7 @@ class ExtractSettings:
     layers: tuple[int | str, ...] = ()
     """Blocks whose output is read, counted from 0: 16,29 or 8-15 or all. Negative numbers count from the end."""
     reads: tuple[int | str, ...] = ()
-    """last, turn_end, mean, max, window, opening, a signed offset, tokens (all), or a role's pool like mean:tool."""
+    """last, turn_end, mean, max, segments, opening, a signed offset, tokens (all), or a role's pool like mean:tool."""
     sites: tuple[str, ...] = ()
     """resid (the default), attn_out or mlp_out."""
     features: tuple[str, ...] = ()

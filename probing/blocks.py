@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from extract.cache.layout import Ragged
 from extract.cache.reader import Cache
 from extract.errors import InputError
 
 Matrix = Any
-"""(n, d) features: an ndarray or a scipy CSR matrix."""
+"""(n, d) features: an ndarray, a scipy CSR matrix or, for the ensemble probe alone, a `Ragged`."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,6 @@ class FeatureBlocks:
     @classmethod
     def cached(cls, cache: Cache, names: Sequence[str], positions: np.ndarray) -> "FeatureBlocks":
         """Features of a cache's rows at some positions."""
-        for name in names:
-            if isinstance(cache.features(name, positions[:1]), list):
-                raise InputError(
-                    f"{name} has a row for every token. A probe needs one per prompt, such as mean or last."
-                )
         return cls({name: cache.info(name)["width"] for name in names}, positions, cache.features)
 
     @property
@@ -49,6 +45,10 @@ class FeatureBlocks:
         """The same features for some of the rows. Nothing is loaded."""
         return replace(self, positions=self.positions[rows])
 
+    def only(self, name: str) -> "FeatureBlocks":
+        """One of the features."""
+        return replace(self, widths={name: self.widths[name]})
+
     def items(self) -> Iterator[tuple[str, Matrix]]:
         """Each feature's name and (n, width) matrix, loaded as it is reached and not kept."""
         for name in self.widths:
@@ -56,9 +56,15 @@ class FeatureBlocks:
 
     def matrix(self) -> Matrix:
         """The concatenation itself, which is sparse if any feature is."""
-        if len(self.widths) == 1:
-            return next(self.items())[1]
-        if any(sparse.issparse(block) for _, block in self[:1].items()):
+        examples = dict((self if len(self.widths) == 1 else self[:1]).items())
+        for name in (name for name, block in examples.items() if isinstance(block, Ragged)):
+            raise InputError(
+                f"{name} has several vectors for each prompt, which only the ensemble probe takes. Choose that probe, "
+                "or a read such as mean or turn_end."
+            )
+        if len(examples) == 1:
+            return examples.popitem()[1]
+        if any(map(sparse.issparse, examples.values())):
             return sparse.hstack([sparse.csr_matrix(block) for _, block in self.items()], format="csr")
         joined, start = np.empty(self.shape, dtype=np.float32), 0
         for name, width in self.widths.items():

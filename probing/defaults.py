@@ -20,12 +20,12 @@ def paper_recipe(cache: Cache) -> tuple[list[str], BaseEstimator]:
     """
     if not cache.feature_names:
         raise InputError(f"{cache.path} holds no features yet. Run `lodo extract` to fill it.")
-    features = [max(cache.feature_names, key=_nearness_to_paper)]
+    features = [max(cache.feature_names, key=lambda name: (not cache.is_ragged(name), _nearness_to_paper(name)))]
     return features, probe_for(features)
 
 
 def recommended(cache: Cache) -> tuple[list[str], BaseEstimator]:
-    """The default detector: the ensemble probe on the opening and window reads of the middle layers.
+    """The default detector: the ensemble probe on the opening and segments reads of the middle layers.
 
     Where the cache lacks one of those layers, the nearest stands in. A cache with neither read gets the paper's recipe.
     """
@@ -41,7 +41,8 @@ def recommended(cache: Cache) -> tuple[list[str], BaseEstimator]:
 
 def probe_for(features: Sequence[str]) -> BaseEstimator:
     """The default probe for features that the user named."""
-    if all(name.rpartition("/")[2] in DETECTOR_READS for name in features):
+    reads = {name.rpartition("/")[2] for name in features}
+    if "segments" in reads or reads == {"opening"}:
         return make_probe("ensemble")
     if all(name.startswith("attn/") for name in features):
         return make_probe("xgboost", max_depth=5)

@@ -5,10 +5,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import xxhash
-from scipy import sparse
 
 from extract.atomic import atomic_folder
-from extract.cache.layout import from_matrix
+from extract.cache.layout import Features, from_matrix
 from extract.cache.manifest import MANIFEST, TABLE, Identity, Manifest
 from extract.cache.parts import Computed, PartWriter
 from extract.cache.reader import Cache
@@ -17,7 +16,7 @@ from extract.errors import InputError
 from extract.prompts.prompt import Prompt
 
 
-def write_cache(path: str | Path, rows: pd.DataFrame, features: dict[str, np.ndarray | sparse.spmatrix]) -> Cache:
+def write_cache(path: str | Path, rows: pd.DataFrame, features: dict[str, Features]) -> Cache:
     """Store matrices of shape (rows, width) under names such as "resid/3/last".
 
     `rows` needs `dataset` and `label`. Rows with the same `prompt` share the features of the first.

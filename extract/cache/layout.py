@@ -4,8 +4,9 @@ Dense rows are `values` (prompts, width). Ragged rows add `lengths` (prompts,), 
 `values`. Sparse rows are ragged, with the column of each entry in `indices`.
 """
 
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -13,10 +14,43 @@ from scipy import sparse
 from extract.cache.hdf5 import widen
 
 Arrays = dict[str, np.ndarray]
-Features: TypeAlias = np.ndarray | sparse.csr_matrix | list[np.ndarray]
-
 PER_PROMPT = ("lengths", "errors")
 """The arrays that have one entry a prompt even when the rows are ragged."""
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Several vectors for each prompt. `ragged[3]` is one prompt's float32 matrix, and `ragged[rows]` is a Ragged."""
+
+    values: np.ndarray
+    """(vectors, width), in the type that they are stored in."""
+    edges: np.ndarray
+    """(prompts + 1,): where each prompt's vectors begin."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Prompts and width."""
+        return len(self), self.values.shape[1]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """(prompts,) how many vectors each has."""
+        return np.diff(self.edges)
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[row] for row in range(len(self)))
+
+    def __getitem__(self, rows: Any) -> Any:
+        starts, stops = self.edges[:-1][rows], self.edges[1:][rows]
+        if np.ndim(starts) == 0:
+            return widen(self.values[starts:stops])
+        return Ragged(self.values[ranges(starts, stops - starts)], starts_of(stops - starts))
+
+
+Features: TypeAlias = np.ndarray | sparse.csr_matrix | Ragged
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -36,18 +70,19 @@ def join(pieces: Sequence[Arrays]) -> Arrays:
 
 
 def to_features(arrays: Arrays, width: int) -> Features:
-    """A float32 matrix for dense rows, CSR for sparse rows, and a list of (tokens, width) matrices for ragged rows."""
-    values = widen(arrays["values"])
+    """A float32 matrix for dense rows, CSR for sparse rows, and otherwise a `Ragged`."""
     if "lengths" not in arrays:
-        return values
+        return widen(arrays["values"])
     edges = starts_of(arrays["lengths"])
     if "indices" in arrays:
-        return sparse.csr_matrix((values, arrays["indices"], edges), shape=(len(edges) - 1, width))
-    return np.split(values, edges[1:])[:-1]
+        return sparse.csr_matrix((widen(arrays["values"]), arrays["indices"], edges), shape=(len(edges) - 1, width))
+    return Ragged(arrays["values"], edges)
 
 
-def from_matrix(matrix: np.ndarray | sparse.spmatrix) -> Arrays:
-    """The inverse of `to_features`, for dense and sparse rows."""
+def from_matrix(matrix: Features) -> Arrays:
+    """The inverse of `to_features`."""
+    if isinstance(matrix, Ragged):
+        return {"values": matrix.values, "lengths": matrix.lengths.astype(np.int32)}
     if isinstance(matrix, np.ndarray):
         return {"values": matrix.astype(np.float32, copy=False)}
     matrix = sparse.csr_matrix(matrix, dtype=np.float32)

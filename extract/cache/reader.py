@@ -98,11 +98,19 @@ class Cache:
     def features(self, name: str, rows: Positions = None) -> Any:
         """A feature of all rows, or of those at some positions.
 
-        Dense features are float32 (rows, width), SAE features are CSR, and all-token reads are a list of matrices.
+        Dense features are float32 (rows, width), SAE features are CSR, and `tokens` and `segments` are `Ragged`.
         """
         width = self.info(name)["width"]
         arrays = set(self.index.array_names(name)) & {"values", "lengths", "indices"}
-        return to_features({array: self.array(name, array, rows) for array in arrays}, width)
+        # Ragged features are large, so they stay as narrow as they are stored.
+        convert = np.asarray if self.is_ragged(name) else widen
+        keys = self.keys if rows is None else self.keys[rows]
+        return to_features({array: self.index.read(name, array, keys, convert) for array in arrays}, width)
+
+    def is_ragged(self, name: str) -> bool:
+        """Whether the feature has several vectors for each prompt."""
+        self.info(name)
+        return set(self.index.array_names(name)) == {"values", "lengths"}
 
     def peaks(self, name: str, rows: Positions = None) -> sparse.csr_matrix:
         """For a max-pooled SAE feature, one plus the index of the token at which each value was reached."""

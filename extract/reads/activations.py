@@ -78,7 +78,7 @@ class EveryToken(Read):
     """The activation of every token of the templated prompt, stored ragged."""
 
     def __init__(self, name: str, tap: Tap, width: int) -> None:
-        super().__init__(name, [tap], {"width": width, "ragged": True})
+        super().__init__(name, [tap], {"width": width})
 
     def take(self, value: Tensor, batch: Batch) -> Tensors:
         slots = batch.tensor("tokens", value.device, lambda: self.slots(batch))

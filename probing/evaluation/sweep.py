@@ -77,7 +77,8 @@ def sweep(
     contest = _Contest(study, settings)
     estimators = _estimators(study, settings)
     with Progress("Sweeping", len(names) * len(estimators), "candidates") as progress:
-        for name, X in study.blocks.items():
+        for name in names:
+            X = study.blocks.only(name).input_for(study.probe)
             for estimator in estimators:
                 contest.enter(name, estimator, X)
                 progress.update()
@@ -160,7 +161,7 @@ def _layer_and_read(name: str) -> tuple[int | None, str]:
 
 
 def _swept_features(cache: Cache, probe: ProbeSettings, settings: SweepSettings) -> list[str]:
-    dense = [name for name in cache.feature_names if name.startswith(SWEPT_SITES) and not name.endswith("/tokens")]
+    dense = [name for name in cache.feature_names if name.startswith(SWEPT_SITES) and not cache.is_ragged(name)]
     available = {name: _layer_and_read(name) for name in probe.features or dense or cache.feature_names}
     for kind, wanted, part in (("layer", settings.layers, 0), ("read", settings.reads, 1)):
         held = dict.fromkeys(str(parts[part]) for parts in available.values())

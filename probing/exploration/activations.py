@@ -32,9 +32,9 @@ class ActivationMap:
 
 
 def activation_map(cache: Cache, settings: ProbeSettings | None = None, seed: int = 0) -> ActivationMap:
-    """Map an even share of each dataset by the first feature that the settings name, or else by the paper's."""
+    """Map an even share of each dataset by the settings' first feature of one vector, or else by the paper's."""
     settings, rows = settings or ProbeSettings(), cache.rows
-    feature = (settings.features or defaults.paper_recipe(cache)[0])[0]
+    feature = ([name for name in settings.features if not cache.is_ragged(name)] or defaults.paper_recipe(cache)[0])[0]
     positions = even_sample(rows["dataset"], np.random.default_rng(seed).random(len(rows)), MAPPED_PROMPTS)
     X = FeatureBlocks.cached(cache, [feature], positions).matrix()
     X = scale(X.astype(np.float64)) if isinstance(X, np.ndarray) else X

@@ -1,6 +1,6 @@
 """The default detector's probe: one ridge discriminant for each feature, averaged."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,19 +9,26 @@ from scipy import sparse
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from extract.cache.layout import Ragged
 from extract.errors import InputError
 from extract.progress import tracked
 from probing.blocks import FeatureBlocks
 from probing.probes.base import Probe, require_positive
-from probing.probes.features import Features, as_features, require_finite, row_blocks
-from probing.probes.ridge import Cells, ridge_lines
+from probing.probes.cells import Cells
+from probing.probes.features import Features, as_features, prompt_blocks, require_finite, row_blocks
+from probing.probes.instances import WIDEST, instance_lines
+from probing.probes.ridge import ridge_lines
 
 LOGIT_SCALE = 2.5
 """Turns the members' mean into a logit. It is fixed, as a scale fitted to training scores is overconfident."""
+SEGMENTS_WEIGHT = 3
+"""In that mean, how much more a block of segments counts than a block of one vector."""
 
 
 class EnsembleProbe(Probe):
     """The mean of one linear discriminant per block of `FeatureBlocks`. A plain matrix is one block.
+
+    A `Ragged` block, which has several segments for each prompt, gives the score of the highest.
 
     `ridge` is added to the covariance of the standardised features. `dataset_penalty` multiplies the part of that
     covariance which lies between datasets of one class. `mixed_weight` is the extra weight of a dataset that holds
@@ -47,11 +54,17 @@ class EnsembleProbe(Probe):
         if not 0 <= self.mixed_weight < np.inf:
             raise InputError(f"mixed_weight must be a finite number, zero or more, not {self.mixed_weight!r}.")
         cells = Cells(y.T, weights.T.astype(np.float64, order="C"), _dataset_codes(datasets, len(y)), self.mixed_weight)
+
+        def member(block: np.ndarray | Ragged) -> tuple[float, np.ndarray, np.ndarray]:
+            if isinstance(block, Ragged):
+                return SEGMENTS_WEIGHT, *instance_lines(block, cells, self.ridge, self.dataset_penalty)
+            return 1, *ridge_lines(block, cells, self.ridge, self.dataset_penalty)
+
         names = _names(X)
-        blocks = tracked(_dense_blocks(X), "Fitting", len(names) or 1, "features")
-        lines = [ridge_lines(block, cells, self.ridge, self.dataset_penalty) for block in blocks]
-        coefficients = LOGIT_SCALE / len(lines) * np.hstack([coefficient for coefficient, _ in lines])
-        intercepts = LOGIT_SCALE * np.mean([intercept for _, intercept in lines], axis=0)
+        members = [member(_block(X, name)) for name in tracked(names or [""], "Fitting", len(names) or 1, "features")]
+        scale = LOGIT_SCALE / sum(weight for weight, _, _ in members)
+        coefficients = scale * np.hstack([weight * coefficient for weight, coefficient, _ in members])
+        intercepts = scale * np.sum([weight * intercept for weight, _, intercept in members], axis=0)
         return [
             self.fitted_copy(len(coefficient), coef_=coefficient[None], intercept_=intercept[None], blocks_=names)
             for coefficient, intercept in zip(coefficients, intercepts, strict=True)
@@ -67,10 +80,9 @@ class EnsembleProbe(Probe):
             )
         coefficients = np.vstack([probe.coef_ for probe in probes]).T
         logits = np.tile(np.concatenate([probe.intercept_ for probe in probes]), (np.shape(X)[0], 1))
-        for block in _dense_blocks(X):
-            own, coefficients = np.split(coefficients, [block.shape[1]])
-            for rows in row_blocks(block):
-                logits[rows] += block[rows] @ own
+        for name in _names(X) or [""]:
+            own, coefficients = np.split(coefficients, [X.widths[name] if name else width])
+            _add_scores(logits, _block(X, name), own)
         return logits
 
     def _logits(self, X: Features) -> np.ndarray:
@@ -93,13 +105,29 @@ def _names(X: Any) -> list[str]:
     return list(X.widths) if isinstance(X, FeatureBlocks) else []
 
 
-def _dense_blocks(X: Any) -> Iterator[np.ndarray]:
-    for name, block in X.items() if isinstance(X, FeatureBlocks) else [("this matrix", X)]:
-        if sparse.issparse(block):
-            raise InputError(f"The ensemble probe needs dense features, and {name} is sparse. Use the logistic probe.")
-        block = as_features(block)
-        require_finite(block)
-        yield block
+def _block(X: Any, name: str) -> np.ndarray | Ragged:
+    """One checked block, or with no name, the plain matrix. Callers keep no reference, so one is held at a time."""
+    block = X.load(name, X.positions) if name else X
+    if isinstance(block, Ragged):
+        if block.shape[1] > WIDEST:
+            raise InputError(f"{name} is wider than the ensemble probe's limit of {WIDEST:,}. Use the segments read.")
+        return block
+    if sparse.issparse(block):
+        raise InputError(
+            f"The ensemble probe needs dense features, and {name or 'this matrix'} is sparse. Use the logistic probe."
+        )
+    block = as_features(block)
+    require_finite(block)
+    return block
+
+
+def _add_scores(logits: np.ndarray, block: np.ndarray | Ragged, coefficients: np.ndarray) -> None:
+    if isinstance(block, Ragged):
+        for chosen, part in prompt_blocks(block, np.arange(len(block))):
+            logits[chosen] += np.maximum.reduceat(part.values @ coefficients.astype(np.float32), part.edges[:-1])
+    else:
+        for rows in row_blocks(block):
+            logits[rows] += block[rows] @ coefficients
 
 
 def _dataset_codes(datasets: Any, rows: int) -> np.ndarray:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from extract.cache.hdf5 import widen
+from extract.cache.layout import Ragged
 from extract.errors import InputError
 
 Features = Any
@@ -21,6 +23,10 @@ def is_tensor(X: object) -> bool:
 
 def as_features(X: Any, keep_tensor: bool = False) -> Features:
     """X as a float32 or float64 array or canonical CSR matrix, copied only if it is neither."""
+    if isinstance(X, Ragged):
+        raise InputError(
+            "Features with several vectors for each prompt need `FeatureBlocks.of` and the ensemble probe."
+        )
     if is_tensor(X):
         X = X.detach() if X.element_size() >= 4 and X.is_floating_point() else X.detach().float()
         X = X if keep_tensor else X.cpu().numpy()
@@ -64,6 +70,14 @@ def row_blocks(X: Features, values: int = BLOCK_VALUES) -> Iterator[slice]:
     per_row = X.nnz // max(rows, 1) if sparse.issparse(X) else X.shape[1]
     step = max(1, values // max(per_row, 1))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def prompt_blocks(X: Ragged, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Ragged]]:
+    """Runs of these rows that each store about `BLOCK_VALUES`, with their vectors in float32."""
+    block = np.cumsum(X.edges[rows + 1] - X.edges[rows]) * X.shape[1] // BLOCK_VALUES
+    for chosen in np.split(rows, np.flatnonzero(np.diff(block)) + 1) if len(rows) else ():
+        stored = X[chosen]
+        yield chosen, Ragged(widen(stored.values), stored.edges)
 
 
 def unit_rows(X: Features) -> Features:

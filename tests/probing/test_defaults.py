@@ -35,7 +35,7 @@ def test_extract_evaluate_and_train_with_no_options_agree_on_one_detector(lodo, 
 @pytest.mark.parametrize(
     ("reads", "features", "kind"),
     [
-        ("window,mean", ["resid/0/window", "resid/3/window"], EnsembleProbe),
+        ("segments,mean", ["resid/0/segments", "resid/3/segments"], EnsembleProbe),
         ("turn_end,mean", ["resid/3/turn_end"], LogisticProbe),
     ],
 )

@@ -130,7 +130,7 @@ def test_baselines_expose_confounds_and_stand_beside_the_default_and_the_papers_
         system * label + [{"role": "user", "content": f"say {name}"}] for name, label in rows[["id", "label"]].values
     ]
     rows = rows.assign(prompt=[Prompt(chat).to_json() for chat in chats], theirs=X[:, 0])
-    cache = write_cache(tmp_path / "cache", rows, {"resid/0/window": X, FEATURE: X[::-1]})
+    cache = write_cache(tmp_path / "cache", rows, {"resid/0/opening": X, FEATURE: X[::-1]})
     pd.DataFrame({"id": rows["id"], "risk": rows["label"]})[:9:-1].to_csv(tmp_path / "other.csv")
     other = f"{tmp_path / 'other.csv'}:risk"
     result = evaluate_cache(cache, settings=EvaluationSettings(replicates=100, score_column=("theirs", other)))

@@ -2,11 +2,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 from sklearn.utils.estimator_checks import check_estimator
 
+from extract.cache.layout import Ragged, starts_of
 from extract.errors import InputError
 from probing.blocks import FeatureBlocks
+from probing.probes import instances
 from probing.probes.columns import fit_columns
 from probing.probes.ensemble import LOGIT_SCALE, EnsembleProbe
 from probing.probes.registry import load_probe, save_probe
@@ -17,22 +20,46 @@ def two_blocks(X):
     return FeatureBlocks.of({"a": X[:, :12], "b": X[:, 12:]})
 
 
-def slow_member(X, y, datasets, weights):
-    """The documented formulas, with an explicit covariance matrix."""
-    X, share, cell_mean = X.astype(float), np.zeros(len(y)), np.zeros(X.shape)
+def in_segments(X, y):
+    """Each row hidden among up to four segments that are like the benign rows."""
+    random, centre = np.random.default_rng(0), X[y == 0].mean(axis=0)
+    noise = (random.normal(centre, X.std(axis=0), (random.integers(5), X.shape[1])) for _ in X)
+    return [random.permutation(np.vstack([row, more])) for row, more in zip(X, noise, strict=True)]
+
+
+def ragged(prompts):
+    return Ragged(np.vstack(prompts).astype(np.float32), starts_of([len(prompt) for prompt in prompts]))
+
+
+def slow_shares(y, datasets, weights):
+    share = np.zeros(len(y))
     for dataset in np.unique(datasets):
         sizes = np.array([weights[(datasets == dataset) & (y == label)].sum() for label in (0, 1)])
         trust = sizes / (sizes + 50)
         for label in np.flatnonzero(sizes):
             cell = (datasets == dataset) & (y == label)
             share[cell] = weights[cell] / sizes[label] * (trust[label] + 3 * trust.min())
-            cell_mean[cell] = np.average(X[cell], axis=0, weights=weights[cell])
-    share /= 2 * np.bincount(y, share)[y]
-    class_mean = np.array([2 * (share * (y == label)) @ X for label in (0, 1)])
-    within, between = ((part.T * share) @ part for part in (X - cell_mean, cell_mean - class_mean[y]))
-    centred, difference = X - share @ X, class_mean[1] - class_mean[0]
-    direction = np.linalg.solve(within + 2 * between + 0.5 * np.diag(share @ centred**2), difference)
-    return centred @ direction * 2 / (1 + direction @ difference)
+    return share / (2 * np.bincount(y, share)[y])
+
+
+def slow_member(prompts, y, datasets, weights):
+    """The documented formulas, with explicit covariance matrices. A prompt is one segment or several."""
+    prompts, share = [np.atleast_2d(prompt).astype(float) for prompt in prompts], slow_shares(y, datasets, weights)
+    same_cell = (datasets[:, None] == datasets) * (y[:, None] == y) * share
+    cell_means = same_cell / same_cell.sum(axis=1, keepdims=True).clip(1e-30)
+    X = np.array([prompt.mean(axis=0) for prompt in prompts])
+    deviations = (prompt - mean for prompt, mean in zip(prompts, cell_means @ X, strict=True))
+    within, rounds = sum(own * part.T @ part / len(part) for own, part in zip(share, deviations, strict=True)), []
+    for _ in range(3):
+        class_mean = np.array([2 * (share * (y == label)) @ X for label in (0, 1)])
+        shifts, difference = cell_means @ X - class_mean[y], class_mean[1] - class_mean[0]
+        between = (shifts.T * share) @ shifts
+        total = np.diag(within + between) + difference**2 / 4
+        direction = np.linalg.solve(within + 2 * between + 0.5 * np.diag(total), difference)
+        direction *= 2 / (1 + direction @ difference)
+        rounds.append([softmax(prompt @ direction / 0.1) @ prompt for prompt in prompts])
+        X = np.mean(rounds, axis=0)
+    return np.array([((prompt - class_mean.mean(axis=0)) @ direction).max() for prompt in prompts])
 
 
 @pytest.mark.parametrize("rows", [20, 400])
@@ -44,6 +71,30 @@ def test_each_fold_equals_the_formulas_solved_directly(rows):
     for found, column in zip(scores.T, weights.T, strict=True):
         members = [slow_member(block, y, datasets, column) for _, block in two_blocks(X).items()]
         np.testing.assert_allclose(found, LOGIT_SCALE * np.mean(members, axis=0), atol=5e-3)
+
+
+@pytest.mark.parametrize("matrices_held", [1, 100])
+def test_each_fold_on_segments_equals_the_formulas_solved_directly(matrices_held, monkeypatch):
+    X, y, datasets = activations(200)
+    monkeypatch.setattr(instances, "MATRIX_VALUES", matrices_held * X.shape[1] ** 2)
+    y[datasets == 0], y[datasets == 1] = 0, 1
+    prompts, weights = in_segments(X, y), leave_one_out(datasets) * np.random.default_rng(0).integers(1, 4, (200, 1))
+    blocks = FeatureBlocks.of({"segments": ragged(prompts), "vector": X})
+    scores = fit_columns(EnsembleProbe(), blocks, y, weights, datasets).scores(blocks)
+    for found, column in zip(scores.T, weights.T, strict=True):
+        members = [slow_member(block, y, datasets, column) for block in (prompts, X)]
+        np.testing.assert_allclose(found, LOGIT_SCALE * np.average(members, axis=0, weights=[3, 1]), atol=5e-3)
+
+
+def test_held_out_segments_have_no_effect_on_a_fit():
+    X, y, datasets = activations()
+    trained, prompts = datasets != 0, in_segments(X, y)
+    whole = FeatureBlocks.of({"segments": ragged(prompts)})
+    alone = EnsembleProbe().fit(whole[trained], y[trained], datasets=datasets[trained])
+    spoilt = ragged([prompt if kept else prompt * 1000 for prompt, kept in zip(prompts, trained, strict=True)])
+    spoilt, flipped = FeatureBlocks.of({"segments": spoilt}), np.where(trained, y, 1 - y)
+    fold = fit_columns(EnsembleProbe(), spoilt, flipped, leave_one_out(datasets), datasets).probes[0]
+    np.testing.assert_allclose(fold.decision_function(whole), alone.decision_function(whole), atol=5e-3)
 
 
 def test_held_out_rows_have_no_effect_on_a_fit():
