@@ -79,9 +79,9 @@ class Pass:
         window = self.decoder.shape.window(self._layer)
         if options.get("sliding_window") not in (None, window) or not options.get("is_causal", True):
             raise UnsupportedAttentionError("its mask is not the one that its configuration describes")
-        flat = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
+        query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
         scale = options.get("scaling") or query.shape[-1] ** -0.5
-        attention = Attention(self.batch, *flat, scale=scale, window=window, softcap=options.get("softcap"))
+        attention = Attention(self.batch, query, key, value, scale, window, options.get("softcap"))
         output = attention.output()
         self.attended.append(self._layer)
         self._offer(Tap("attention", self._layer), attention)

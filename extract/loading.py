@@ -188,7 +188,7 @@ class Model:
             raise InputError(f"The files of {self.settings.model} lack {len(missing)} weights, such as {missing[0]}.")
         return model.requires_grad_(False)
 
-    def _model_class(self) -> type | None:
+    def _model_class(self) -> type[PreTrainedModel] | None:
         if type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(self.config, "auto_map"):
             return transformers.AutoModelForCausalLM
         if type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -203,7 +203,7 @@ class Model:
                 return fingerprints.of_tensors(ours.parameters()) == fingerprints.of_tensors(stored.parameters())
         return False
 
-    def _read(self, reader: type, what: str) -> PreTrainedConfig | PreTrainedTokenizerBase:
+    def _read(self, reader: type[AutoConfig | AutoTokenizer], what: str) -> PreTrainedConfig | PreTrainedTokenizerBase:
         with self._failure_named(what), _quietly():
             return reader.from_pretrained(self._small_files, trust_remote_code=self.settings.trust_remote_code)
 

@@ -1,7 +1,7 @@
 """Threads that keep the device busy: one prepares batches ahead of it, and one stores results behind it."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
@@ -9,7 +9,7 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 
-def ahead(items: Iterator[Item], depth: int) -> Iterator[Item]:
+def ahead(items: Iterator[Item], depth: int) -> Generator[Item]:
     """The items, none of which is None, produced in another thread up to `depth` before they are asked for."""
     worker = ThreadPoolExecutor(1)
     try:

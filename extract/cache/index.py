@@ -34,7 +34,7 @@ class Index:
 
     def _scan(self) -> None:
         # A merge puts its result in place before it deletes, so a listing that stays the same has missed nothing.
-        parts = None
+        parts: list[Part] | None = None
         while parts is None or [part.path for part in parts] != part_paths(self._cache):
             known = {part.path: part for part in parts or []}
             paths = part_paths(self._cache)

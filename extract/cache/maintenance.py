@@ -60,7 +60,7 @@ def export_cache(
     skipped = {key: cache.index.skipped[key] for key in cache.table.keys[chosen & unfit].tolist()}
 
     keys, recipe = np.unique(cache.table.keys[chosen & whole]), cache.recipe(names)
-    tokens, folded = (cache.index.read(None, array, keys) for array in ("tokens", "folded"))
+    tokens, folded = (cache.index.read(None, array, keys).tolist() for array in ("tokens", "folded"))
     with atomic_folder(Path(out)) as folder:
         recipe.manifest.write(folder / MANIFEST)
         recipe.copy_artifacts(folder)

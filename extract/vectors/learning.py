@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from extract.chat import Encoded
 from extract.devices import within_allotted_cores
@@ -178,7 +179,7 @@ def _starting_point(model: Model, settings: VectorSettings) -> Tensor:
 
 
 @torch.no_grad()
-def _disturbance(stock: torch.nn.Module, vectors: Vectors, prompts: Sequence[Encoded]) -> float:
+def _disturbance(stock: PreTrainedModel, vectors: Vectors, prompts: Sequence[Encoded]) -> float:
     """The median over prompts of KL(p, q) + KL(q, p), halved, for the next token with and without the vectors."""
     divergences = []
     for prompt in prompts:
