@@ -1,0 +1,58 @@
+"""What an earlier release stored must open, whole. The folders in `stored` are never made again: a new format adds one.
+
+Each holds a tiny random model, its cache of 24 prompts from the bundled sample, two detectors, and what they gave then.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+from extract import Cache, Prompt, Ragged, ReplyStore, fill_cache, verify_cache
+from probing import Detector, evaluate_cache, explain_cached
+
+
+@pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda folder: folder.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+@pytest.fixture
+def expected(stored):
+    return json.loads((stored / "expected.json").read_text())
+
+
+def absolute_sum(X):
+    values = X.values if isinstance(X, Ragged) else X.data if sparse.issparse(X) else X
+    return np.abs(values.astype(float)).sum()
+
+
+def test_the_cache_gives_its_rows_features_and_replies(stored, expected):
+    verify_cache(stored / "cache")
+    cache = Cache(stored / "cache")
+    assert (cache.rows["id"].tolist(), cache.rows["label"].tolist()) == (expected["ids"], expected["labels"])
+    sums = {name: absolute_sum(cache.features(name)) for name in cache.feature_names}
+    assert sums == pytest.approx(expected["absolute_sums"])
+    assert ReplyStore(cache.path).replies()["reply"].tolist() == expected["replies"]
+    assert 0 < evaluate_cache(cache).to_dict()["lodo"]["pooled_auc"] < 1
+
+
+def test_the_cache_takes_more_prompts(stored, expected):
+    (stored / "more.jsonl").write_text('{"text": "One more question.", "label": 0}\n')
+    assert len(fill_cache(stored / "more.jsonl", stored / "model", stored / "cache")) == len(expected["ids"]) + 1
+
+
+@pytest.mark.parametrize("name", ["detector", "attention-detector"])
+def test_a_detector_gives_its_scores_from_the_cache_and_from_text(name, stored, expected):
+    detector, cache = Detector.load(stored / name, model=stored / "model"), Cache(stored / "cache")
+    assert detector.threshold == expected["thresholds"][name]
+    for scored in (detector.score_data(cache), detector.score(map(Prompt.from_json, cache.rows["prompt"]))):
+        np.testing.assert_allclose(scored["score"], expected["scores"][name], atol=0.01)
+
+
+def test_the_detector_still_explains(stored, expected):
+    explanation = explain_cached(Detector.load(stored / "detector"), stored / "cache", expected["ids"][0])
+    assert explanation.to_dict()["plain_attributions"][0]["feature"] == expected["top_feature"]
