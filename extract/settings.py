@@ -23,8 +23,8 @@ class ModelSettings:
     """auto, cpu, cuda or cuda:N. A model too large for one card is spread over all of them."""
     thinking: bool = False
     """Switch the chat template's thinking mode on."""
-    template_options: dict[str, str | bool | int] = field(default_factory=dict)
-    """More variables for the chat template."""
+    template_options: dict[str, bool | str | int] = field(default_factory=dict)
+    """More variables for the chat template. As flags they are booleans, such as false, or else text."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
 

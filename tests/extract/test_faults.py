@@ -171,12 +171,17 @@ def test_shards_are_disjoint_balanced_by_tokens_and_resume_with_another_count(
     assert_rerun_finishes(undisturbed, data, tiny_model, tmp_path)
 
 
-def test_torchrun_spreads_one_job_over_two_processes(undisturbed, data, tiny_model, tmp_path):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1",
+        "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port 0",
+    ],
+)
+def test_a_launcher_spreads_one_job_over_two_processes(launcher, undisturbed, data, tiny_model, tmp_path):
     job = ["extract", data, "--model", tiny_model, "--layers", "1", "--reads", "last,mean", "--out", tmp_path]
-    finished = subprocess.run(
-        [*launcher, "--local-addr", "127.0.0.1", "-m", "probing.cli", *job], capture_output=True, text=True
-    )
+    command = [sys.executable, "-m", *launcher.split(), "-m", "probing.cli", *job]
+    finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     assert finished.stderr.count("Extracted") == 2
     assert "\r" not in finished.stderr

@@ -238,3 +238,14 @@ def test_a_dry_run_shows_the_tokens_read_and_the_size_without_weights(lodo, tiny
         [row["megabytes"] for row in done["features"]], rel=0.01
     )
     assert "<|im_start|>user\na asks 0<|im_end|>" in shown["summary"][0]
+
+
+def test_template_options_as_flags_are_booleans_or_text(lodo, tiny_model, tmp_path):
+    prompts().to_csv(tmp_path / "a.csv", index=False)
+    flags = ["--template-options.brief", "false", "--template-options.effort", "low"]
+    lodo("extract", tmp_path / "a.csv", "--model", tiny_model, *flags, "--out", tmp_path / "c", "--json").json()
+    assert Cache(tmp_path / "c").identity.template_options == {
+        "enable_thinking": False,
+        "brief": False,
+        "effort": "low",
+    }
