@@ -46,7 +46,7 @@ class Sweep(Result):
         return [
             f"Nested LODO over {len(self.candidates)} candidates: pooled AUC {self.nested['pooled_auc']}. "
             "Each dataset was scored by the candidate that did best without it, so this is the figure to report.",
-            f"To deploy, use {flags}. Its own {self.criterion.replace('_', ' ')}, {best[self.criterion]:.3f}, is "
+            f"The best of them is {flags}. Its own {self.criterion.replace('_', ' ')}, {best[self.criterion]:.3f}, is "
             "optimistic, because it was chosen on that figure.",
             *self.notes,
         ]
