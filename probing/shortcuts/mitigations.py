@@ -33,7 +33,7 @@ class Mitigations(Result):
     def summary(self) -> list[str]:
         plain, remedies = self.comparison.iloc[0], self.comparison.iloc[1:]
         controls = remedies.mitigation.str.startswith(RANDOM_PROJECTION)
-        sentences = [f"With no mitigation, a logistic probe has a pooled LODO AUC of {plain.pooled_auc:.3f}."]
+        sentences = [f"With no mitigation, the probe of this study has a pooled LODO AUC of {plain.pooled_auc:.3f}."]
         for verdict, clear in (("Better", remedies.auc_change_low > 0), ("Worse", remedies.auc_change_high < 0)):
             names = "; ".join(remedies.mitigation[clear & ~controls]) or "none"
             sentences.append(f"{verdict}, by a 95% interval that resamples datasets: {names}.")
