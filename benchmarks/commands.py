@@ -57,7 +57,8 @@ def prepare(folder: Path, source: Path | int, width: int) -> tuple[str, list[str
         shutil.copytree(source, folder / "cache")
     write_tables(folder / "cache", folder)
     cache = Cache(folder / "cache")
-    return cache.rows["id"].iloc[0], [name for name in cache.feature_names if name.startswith("resid/")][-2:]
+    dense = [name for name in cache.feature_names if name.startswith("resid/") and not cache.is_ragged(name)]
+    return cache.rows["id"].iloc[0], dense[-2:]
 
 
 def measure(arguments: list[str], folder: Path) -> str:

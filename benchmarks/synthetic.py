@@ -26,7 +26,10 @@ def write_synthetic_cache(path: Path, count: int, width: int) -> None:
     random = np.random.default_rng(0)
     dataset = np.arange(count) % len(PAPER_SHARES)
     label = (random.random(count) < np.array(PAPER_SHARES)[dataset]).astype(int)
-    features = {name: _feature(name, random, dataset, label, width) for name in default_features(BLOCKS)}
+    # Layers share their values, so that a cache larger than memory can be written.
+    by_read = {read: _dense(random, dataset, label, width) for read in ("opening", "turn_end")}
+    by_read["segments"] = _segments(random, _dense(random, dataset, label, min(width, SEGMENT_WIDTH)))
+    features = {name: by_read[name.rpartition("/")[2]] for name in default_features(BLOCKS)}
     words = np.array([f"w{rank}" for rank in range(VOCABULARY)], dtype=object)
     prompts = [stored_form(" ".join(row)) for row in words[random.zipf(1.2, (count, WORDS)) % VOCABULARY]]
     rows = pd.DataFrame({"dataset": dataset, "label": label, "prompt": prompts})
@@ -46,14 +49,9 @@ def write_tables(cache: Path, folder: Path) -> None:
     attacks.to_csv(folder / "attacks.csv", index=False)
 
 
-def _feature(
-    name: str, random: np.random.Generator, dataset: np.ndarray, label: np.ndarray, width: int
-) -> np.ndarray | Ragged:
-    """Rows of the shape that a default feature has in a model of this width. One segment of each holds the signal."""
-    if not name.endswith("/segments"):
-        return _dense(random, dataset, label, width)
-    first = _dense(random, dataset, label, min(width, SEGMENT_WIDTH))
-    edges = starts_of(random.integers(1, 2 * MEAN_SEGMENTS, len(label)))
+def _segments(random: np.random.Generator, first: np.ndarray) -> Ragged:
+    """Each prompt's first segment, followed by some of noise."""
+    edges = starts_of(random.integers(1, 2 * MEAN_SEGMENTS, len(first)))
     noise = random.standard_normal((NOISE_SEGMENTS, first.shape[1])).astype(np.float16)
     values = noise[random.integers(NOISE_SEGMENTS, size=edges[-1])]
     values[edges[:-1]] = first
