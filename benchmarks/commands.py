@@ -35,7 +35,7 @@ COMMANDS = {
         "sweep('cache', probing.ProbeSettings(features=({0!r}, {1!r})))",
     ),
     "compare": ("compare cache:{0} cache:{1}", "compare(['cache:{0}', 'cache:{1}'])"),
-    "shift": ("shift scores.csv", "shift('scores.csv')"),
+    "shift": ("shift scores.csv --threshold 0", "shift('scores.csv', probing.ShiftSettings(threshold=0))"),
     "identity": ("identity cache", "dataset_identity('cache')"),
     "mitigations": ("mitigations cache", "compare_mitigations('cache')"),
     "audit": (
