@@ -7,6 +7,8 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pyarrow as pa
+from pyarrow import compute
 
 from extract.cache.hdf5 import entries_per_block, open_file, read_array, read_blocks, stored_dtype
 from extract.cache.layout import PER_PROMPT, ranges, starts_of
@@ -125,11 +127,7 @@ class Index:
 
 def positions_in(held: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Where each wanted key first stands among the held ones, or -1."""
-    if not len(held):
-        return np.full(len(wanted), -1)
-    order = np.argsort(held, kind="stable")
-    nearest = order[np.searchsorted(held, wanted, sorter=order).clip(max=len(held) - 1)]
-    return np.where(held[nearest] == wanted, nearest, -1)
+    return compute.index_in(pa.array(wanted), pa.array(held)).fill_null(-1).to_numpy()
 
 
 def _entries(dataset: h5py.Dataset, lengths: np.ndarray, holding: Holding) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -126,3 +126,13 @@ def test_extract_never_imports_probing():
     sources = list((Path(__file__).parents[2] / "extract").rglob("*.py"))
     assert sources
     assert not [path for path in sources if any(f"{word} probing" in path.read_text() for word in ("import", "from"))]
+
+
+@pytest.mark.parametrize("count", [0, 50, 600_000])
+def test_a_key_is_found_where_it_first_stands(count):
+    random = np.random.default_rng(0)
+    held, wanted = (
+        np.array([b"%032d" % n for n in random.integers(count + 1, size=size)], "S32") for size in (count, 99)
+    )
+    first = {key: at for at, key in reversed(list(enumerate(held.tolist())))}
+    assert positions_in(held, wanted).tolist() == [first.get(key, -1) for key in wanted.tolist()]
