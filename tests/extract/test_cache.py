@@ -12,6 +12,7 @@ from scipy import sparse
 
 from extract import Cache, ExtractSettings, InputError, ModelSettings, export_cache, fill_cache, write_cache
 from extract.cache import hdf5
+from extract.cache.index import positions_in
 from extract.prompts.prompt import Prompt
 
 DENSE, SPARSE = "resid/2/last", "sae/2/last"
