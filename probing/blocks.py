@@ -56,15 +56,10 @@ class FeatureBlocks:
 
     def matrix(self) -> Matrix:
         """The concatenation itself, which is sparse if any feature is."""
-        examples = dict((self if len(self.widths) == 1 else self[:1]).items())
-        for name in (name for name, block in examples.items() if isinstance(block, Ragged)):
-            raise InputError(
-                f"{name} has several vectors for each prompt, which only the ensemble probe takes. Choose that probe, "
-                "or a read such as mean or turn_end."
-            )
-        if len(examples) == 1:
-            return examples.popitem()[1]
-        if any(map(sparse.issparse, examples.values())):
+        if len(self.widths) == 1:
+            return self._one_vector_each(*self.widths)
+        first_rows = [self[:1]._one_vector_each(name) for name in self.widths]
+        if any(map(sparse.issparse, first_rows)):
             return sparse.hstack([sparse.csr_matrix(block) for _, block in self.items()], format="csr")
         joined, start = np.empty(self.shape, dtype=np.float32), 0
         for name, width in self.widths.items():
@@ -75,3 +70,12 @@ class FeatureBlocks:
     def input_for(self, probe: object) -> "Matrix | FeatureBlocks":
         """The blocks themselves for a probe that declares `takes_blocks`, and one matrix for any other."""
         return self if getattr(probe, "takes_blocks", False) else self.matrix()
+
+    def _one_vector_each(self, name: str) -> Matrix:
+        block = self.load(name, self.positions)
+        if isinstance(block, Ragged):
+            raise InputError(
+                f"{name} has several vectors for each prompt, which only the ensemble probe takes. Choose that probe, "
+                "or a read such as mean or turn_end."
+            )
+        return block

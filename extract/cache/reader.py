@@ -95,6 +95,9 @@ class Cache:
     def _frame(self) -> pd.DataFrame:
         return self.table.frame()
 
+    def _keys_at(self, rows: Positions) -> np.ndarray:
+        return self.keys if rows is None else self.keys[rows]
+
     def features(self, name: str, rows: Positions = None) -> Any:
         """A feature of all rows, or of those at some positions.
 
@@ -104,7 +107,7 @@ class Cache:
         arrays = set(self.index.array_names(name)) & {"values", "lengths", "indices"}
         # Ragged features are large, so they stay as narrow as they are stored.
         convert = np.asarray if self.is_ragged(name) else widen
-        keys = self.keys if rows is None else self.keys[rows]
+        keys = self._keys_at(rows)
         return to_features({array: self.index.read(name, array, keys, convert) for array in arrays}, width)
 
     def is_ragged(self, name: str) -> bool:
@@ -123,7 +126,7 @@ class Cache:
         self.info(name)
         if array not in self.index.array_names(name):
             raise InputError(f"{name} in {self.path} has no {array}.")
-        return self.index.read(name, array, self.keys if rows is None else self.keys[rows], widen)
+        return self.index.read(name, array, self._keys_at(rows), widen)
 
     def info(self, name: str) -> FeatureInfo:
         """What is recorded about a feature."""

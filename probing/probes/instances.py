@@ -22,6 +22,7 @@ WIDEST = 1024
 MATRIX_VALUES = 2**24
 """How much of those matrices is held at a time."""
 CONSTANT_SHARE = 1e-5
+"""A variance below this share of the mean square is rounding: the matrices are summed in float32."""
 
 
 def instance_lines(X: Ragged, cells: Cells, ridge: float, dataset_penalty: float) -> tuple[np.ndarray, np.ndarray]:

@@ -86,6 +86,14 @@ def test_each_fold_on_segments_equals_the_formulas_solved_directly(matrices_held
         np.testing.assert_allclose(found, LOGIT_SCALE * np.average(members, axis=0, weights=[3, 1]), atol=5e-3)
 
 
+@pytest.mark.parametrize("names", [["segments"], ["vector", "segments"]])
+def test_segments_cannot_be_made_into_one_matrix(names):
+    X, y, _ = activations(20)
+    held = {"vector": X, "segments": ragged(in_segments(X, y))}
+    with pytest.raises(InputError, match="segments has several vectors for each prompt"):
+        FeatureBlocks.of({name: held[name] for name in names}).matrix()
+
+
 def test_held_out_segments_have_no_effect_on_a_fit():
     X, y, datasets = activations()
     trained, prompts = datasets != 0, in_segments(X, y)
