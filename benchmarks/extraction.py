@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 
 import extract
 from benchmarks import extraction_peers as peers
-from benchmarks.random_models import SHAPES, random_model
+from benchmarks.random_models import SHAPES, TOKENIZER, random_model
 from extract import extractor
 from extract.loading import Model
 from extract.model import Tap
@@ -223,7 +223,7 @@ def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="+", choices=SCENARIOS)
     parser.add_argument("--data", required=True, help="a file or folder of labelled prompts")
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokenizer", default=TOKENIZER)
     parser.add_argument("--shape", default="8b", choices=SHAPES)
     parser.add_argument("--layer", type=int, default=27)
     parser.add_argument("--prompts", type=int, help="use a sample of this many")

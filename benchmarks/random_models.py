@@ -3,6 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPES = {
     "8b": ("llama", 32, 4096, 14336, 32, 8, 128256),  # Llama-3.1-8B
     "1b": ("llama", 16, 2048, 8192, 32, 8, 128256),  # Llama-3.2-1B

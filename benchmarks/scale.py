@@ -17,7 +17,6 @@ import pandas as pd
 import extract
 from extract.prompts.loading import stream_prompts
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIDTH = 4096
 
 
@@ -31,7 +30,7 @@ def extracting(folder: Path, rows: int) -> Callable[[], object]:
     """Fill a cache through a toy model."""
     from transformers import AutoTokenizer
 
-    from benchmarks.random_models import random_model
+    from benchmarks.random_models import TOKENIZER, random_model
 
     path = _written_prompts(folder, rows, words=3)
     model = random_model("toy", "cpu"), AutoTokenizer.from_pretrained(TOKENIZER)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.random_models import SHAPES, random_model
+from benchmarks.random_models import SHAPES, TOKENIZER, random_model
 from extract.defaults import detector_features, detector_layers
 from extract.extractor import Extractor
 from extract.loading import Model
@@ -48,7 +48,7 @@ def time_scoring(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True)
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokenizer", default=TOKENIZER)
     parser.add_argument("--shape", default="8b", choices=SHAPES)
     parser.add_argument("--prompts", type=int, default=2000)
     parser.add_argument("--repeats", type=int, default=3)
